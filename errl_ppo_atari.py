@@ -1,0 +1,837 @@
+"""ERRL: learn an Atari game from nothing but verdicts on which of two whole games was better.
+
+    python errl_ppo_atari.py --env-id Pong-v5 --eta 0.01
+
+1. Play, and keep a sample of the states of each finished game.
+2. Pair stored games by a shuffle, and ask the judge for each pair's result S.
+3. A critic G rates the games (equation 13), and Elo's curve gives the expected result E (equation 10).
+4. Move G by each step's share of K(S - E) (equation 14).
+5. Train the actor with PPO on the change in G.
+
+Equations are numbered as in "ELO-Rated Sequence Rewards"; docs/errl.md lists every departure from that paper.
+"""
+
+import copy
+import difflib
+import hashlib
+import io
+import json
+import math
+import numbers
+import os
+import signal
+import sys
+import time
+import types
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import envpool
+import filelock
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+# ---- Settings ----
+
+
+@dataclass
+class Args:
+    """Learn an Atari game from a judge who says which of two whole games was better."""
+
+    env_id: str = "Pong-v5"  # any of EnvPool's Atari games
+    judge: str = "auto"  # a built-in rule or file.py:function; auto is the paper's rule for the game, else score
+    obs: Literal["ram", "pixels"] = "ram"  # what the networks see; pixels has some defaults of its own
+    hide_score: bool = False  # blank the score in RAM and pixels
+    sticky_actions: bool = False  # on each frame, repeat the last frame's action with probability 0.25
+    max_episode_steps: int = 5000  # cut a game at this length
+    total_timesteps: int = 5_000_000  # agent steps of four frames; a larger number extends a resumed run
+    seed: int = 1  # seeds the networks, the sampling and every environment
+    device: str = "auto"  # a torch device; auto is the GPU when there is one
+    num_threads: int = 0  # cores to use; 0 is all of them
+    run_dir: str = ""  # where the run is kept; by default a new folder under runs/
+    resume: bool = False  # carry on the run in --run-dir, with its settings
+    track: bool = False  # send the metrics to Weights & Biases
+    wandb_project_name: str = "preference-rl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+    eta: float = 0.01  # Elo's temperature, per step of the mean game
+    k_factor: float = 0.04  # K as a fraction of the temperature
+    rating: Literal["state", "game"] = "state"  # rate each state on its own, or whole games as the paper does
+    rating_passes: int = 4  # passes an iteration
+    rating_games: int = 256  # games drawn for a pass: the paper's N
+    rating_states: int = 8  # states drawn from each of them
+    rating_learning_rate: float = 1e-3  # AdamW's, for G
+    smoothness: float = 1.0  # weight of the penalty on G's change from one frame to the next
+    sparsity: float = 6e-4  # weight of the penalty on each input that G uses
+    rating_average: float = 0.9  # the actor follows a moving average of G, which decays by this each iteration
+    replay_games: int = 512  # finished games kept
+    kept_states: int = 128  # states kept of each
+
+    num_envs: int = 32  # games in play
+    num_steps: int = 128  # steps of each in an iteration
+    learning_rate: float = 1e-3  # Adam's, for PPO
+    anneal_lr: bool = True  # lower it in a line to 0 at the last step
+    gamma: float = 0.99  # the discount, in PPO and in equation 13
+    gae_lambda: float = 0.95  # the advantage estimate's lambda
+    update_epochs: int = 3  # PPO's passes over a rollout
+    num_minibatches: int = 8  # gradient steps in each
+    clip_coef: float = 0.2  # PPO's clip on the probability ratio
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the baseline's loss
+    max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
+
+
+PIXEL_DEFAULTS = {"learning_rate": 5e-4, "num_minibatches": 16, "rating_states": 4, "kept_states": 32}
+MAY_CHANGE = "total_timesteps judge device num_threads run_dir resume track wandb_project_name wandb_entity".split()
+LIMITS = {
+    "eta k_factor rating_learning_rate learning_rate clip_coef max_grad_norm": (1e-6, 1000),
+    "smoothness sparsity ent_coef vf_coef num_threads": (0, 1000),
+    "gamma rating_average": (0, 0.9999),
+    "gae_lambda": (0, 1),
+    "seed": (0, 2**63),
+    "total_timesteps": (1, 10**12),
+    "max_episode_steps": (1, 10**6),
+    "num_envs num_steps num_minibatches update_epochs rating_passes": (1, 10**4),
+    "rating_states kept_states": (3, 10**4),
+    "rating_games replay_games": (8, 10**5),
+}
+ACTION_PENALTY = 4.0
+FORMAT_VERSION = 1
+CHECKPOINT_SECONDS = 20
+FIRST_RATING = 8  # games finished before the first rating pass
+
+
+class RunError(Exception):
+    """A fault that the user can mend: shown as one line, with exit code 2."""
+
+
+@contextmanager
+def blame(subject: object) -> Iterator[None]:
+    """Turn whatever goes wrong with a user's file, judge or device into a RunError that names it."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def checked(args: Args) -> Args:
+    """Refuse settings that cannot work, and spell out the game, the judge and the run folder."""
+    for names, (low, high) in LIMITS.items():
+        for name in names.split():
+            if not low <= getattr(args, name) <= high:
+                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {getattr(args, name)}")
+    games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
+    env_id = args.env_id.removeprefix("ALE/")
+    if env_id not in games:
+        nearest = difflib.get_close_matches(env_id.replace("NoFrameskip", "").title(), games, 1, cutoff=0)[0]
+        raise RunError(f"--env-id {args.env_id} is not one of EnvPool's Atari games; the nearest is {nearest}")
+    if args.hide_score and env_id not in SCORE_AT:
+        raise RunError(f"--hide-score knows where the score is only in {', '.join(SCORE_AT)}")
+    judge = PAPER_JUDGES.get(env_id, "score") if args.judge == "auto" else args.judge
+    file, _, function = judge.rpartition(":")
+    judge = f"{Path(file).expanduser().resolve()}:{function}" if file else judge.replace("_", "-")
+    run_dir = args.run_dir or f"runs/{env_id}__errl__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    return replace(args, env_id=env_id, judge=judge, run_dir=os.path.expanduser(run_dir))
+
+
+# ---- Judges: 1 if game a is better, 0 if b is, 0.5 for a draw, None for "cannot say" ----
+
+
+@dataclass
+class Game:
+    """What a judge sees. To replay it, seed one environment, reset it `resets` times and feed it `inputs`."""
+
+    score: float
+    length: int
+    rewards: np.ndarray
+    actions: np.ndarray
+    cut: bool  # stopped by the cap
+    env_id: str
+    env_seed: int
+    resets: int
+    inputs: np.ndarray  # a row for each step: its action or, with sticky actions, that of each of its four frames
+
+
+Judge = Callable[[Game, Game], float | None]
+
+
+def higher(rank: Callable[[Game], Any]) -> Judge:
+    """The judge who prefers the higher rank. In a tuple, each entry breaks the ties of the one before."""
+    return lambda a, b: 0.5 if rank(a) == rank(b) else float(rank(a) > rank(b))
+
+
+JUDGES = {
+    "score": higher(lambda game: game.score),
+    "reward": higher(lambda game: game.score),  # the paper's name for it
+    "normal": higher(lambda game: (game.score, game.length if game.score <= 0 else 0)),
+    "ball-control": higher(lambda game: (game.score, game.length)),
+    "aggressive": higher(lambda game: (game.score, -np.sign(game.score) * game.length)),
+    "space-invaders": higher(lambda game: (game.length, game.score)),
+    "beam-rider": higher(lambda game: game.score + game.length),
+}
+JUDGES["sudden-death"] = JUDGES["normal"]  # and Atari.step ends the game at a score of -5
+PAPER_JUDGES = {"Pong-v5": "normal", "SpaceInvaders-v5": "space-invaders", "BeamRider-v5": "beam-rider"}
+
+
+def load_judge(name: str) -> Judge:
+    if name in JUDGES:
+        return JUDGES[name]
+    file, _, function = name.rpartition(":")
+    if not file:
+        raise RunError(f"unknown judge {name!r}: give file.py:function or one of {', '.join(JUDGES)}")
+    module = sys.modules["user_judge"] = types.ModuleType("user_judge")
+    module.__file__ = file
+    sys.path.append(str(Path(file).parent))  # a judge may import its neighbours
+    with blame(f"cannot load the judge {name}"):
+        exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+        if not callable(judge := getattr(module, function)):
+            raise TypeError(f"{function} is not a function")
+    return judge
+
+
+def ask(judge: Judge, a: Game, b: Game) -> float | None:
+    with blame("the judge failed"):
+        verdict = judge(a, b)
+    if verdict is not None and not (isinstance(verdict, numbers.Real | np.bool_) and verdict in (0, 0.5, 1)):
+        raise RunError(f"the judge returned {verdict!r:.80}, not 1, 0, 0.5 or None")
+    return None if verdict is None else float(verdict)
+
+
+# ---- Environment ----
+
+SCORE_AT = {  # RAM bytes (the score, and what the game derives from it to draw the digits) and screen rows
+    "Pong-v5": ([7, 13, 14, 69, 71, 73, 75], range(0, 9)),
+    "SpaceInvaders-v5": ([102, 104], range(4, 8)),
+    "BeamRider-v5": ([9, 10, 11], range(4, 8)),
+    "Breakout-v5": ([76, 77, 80, 82, 84], range(2, 6)),
+}
+
+
+def make_pool(args: Args, seeds: list[int]) -> Any:
+    frame_skip = 1 if args.sticky_actions else 4
+    no_screen = {"img_height": 1, "img_width": 1, "use_inter_area_resize": False} if args.obs == "ram" else {}
+    return envpool.make_gymnasium(
+        args.env_id,
+        num_envs=len(seeds),
+        seed=seeds,
+        num_threads=args.num_threads,
+        frame_skip=frame_skip,
+        stack_num=1,
+        max_episode_steps=2**30,  # Atari.step applies the cap
+        **no_screen,
+    )
+
+
+class Atari:
+    """The games in play. The caller resets a finished one at once, so EnvPool's late reset step never happens."""
+
+    def __init__(self, args: Args, rng: np.random.Generator):
+        n, cap = args.num_envs, args.max_episode_steps
+        self.args, self.rng, self.ids = args, rng, np.arange(n, dtype=np.int32)
+        self.seeds = rng.choice(2**31, n, replace=False).tolist()  # one integer would give run 2 the games of run 1
+        self.pool = make_pool(args, self.seeds)
+        self.num_actions = int(self.pool.action_space.n)
+        self.frames = np.zeros((n, 2, 128) if args.obs == "ram" else (n, 4, 84, 84), np.uint8)  # the actor's view
+        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])  # G's
+        self.score, self.resets, self.held = np.zeros(n), np.zeros(n, int), np.zeros(n, np.int32)
+        self.rewards, self.actions = np.zeros((n, cap), np.float32), np.zeros((n, cap), np.int8)
+        self.inputs = np.zeros((n, cap, 4 if args.sticky_actions else 1), np.int8)
+        self.reset(self.ids)
+
+    def observe(self, screen: np.ndarray, info: dict[str, np.ndarray]) -> np.ndarray:
+        frame = (info["ram"] if self.args.obs == "ram" else screen[:, 0]).copy()
+        if self.args.hide_score:
+            frame[:, SCORE_AT[self.args.env_id][self.args.obs == "pixels"]] = 0
+        return frame
+
+    def reset(self, ids: np.ndarray) -> None:
+        frame = self.observe(*self.pool.reset(ids))
+        self.frames[ids], self.states["frame"][ids] = frame[:, None], frame
+        self.states["action"][ids] = self.states["time"][ids] = self.score[ids] = self.held[ids] = 0
+        self.resets[ids] += 1
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns which games ended and which were cut. The reward goes into the game's record and nowhere else."""
+        now, frame = self.states["time"].copy(), self.states["frame"]
+        reward, ended = np.zeros(len(now), np.float32), np.zeros(len(now), bool)
+        for part in range(self.inputs.shape[2]):
+            sticks = self.args.sticky_actions and self.rng.random(len(now)) < 0.25
+            self.inputs[self.ids, now, part] = self.held = np.where(sticks, self.held, actions).astype(np.int32)
+            if len(live := self.ids[~ended]):
+                screen, gain, ended[live], _, info = self.pool.step(self.held[live], live)
+                seen = self.observe(screen, info)
+                # Sprites flicker, so a screen is the brighter of the last two frames, as EnvPool's own is.
+                frame[live] = np.maximum(frame[live], seen) if part == 3 and self.args.obs == "pixels" else seen
+                reward[live] += gain
+        self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
+        self.states["action"], self.states["time"] = actions, now + 1
+        self.rewards[self.ids, now], self.actions[self.ids, now] = reward, actions
+        self.score += reward
+        if self.args.judge == "sudden-death":
+            ended |= self.score <= -5
+        return ended, ~ended & (now + 1 >= self.args.max_episode_steps)
+
+    def game(self, i: int, cut: bool) -> Game:
+        k = int(self.states["time"][i])
+        rewards, actions, inputs = (record[i, :k].copy() for record in (self.rewards, self.actions, self.inputs))
+        origin = self.args.env_id, self.seeds[i], int(self.resets[i])
+        return Game(float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs)
+
+
+# ---- Networks ----
+
+
+class Normalise(nn.Module):
+    """Standardises each input by its running mean and variance."""
+
+    def __init__(self, *shape: int):
+        super().__init__()
+        self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean).mul_((self.var + 0.01).rsqrt()).clamp_(-5, 5)
+
+    def update(self, x: Tensor) -> None:
+        weight, shift = 1 / self.count.add_(1), x.float().mean(0) - self.mean
+        self.var.lerp_(x.float().var(0, correction=0) + (1 - weight) * shift**2, weight)
+        self.mean.add_(weight * shift)
+
+
+def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
+
+
+def mlp(*sizes: int, gain: float) -> nn.Sequential:
+    hidden = [(layer_init(nn.Linear(i, o)), nn.ReLU()) for i, o in zip(sizes[:-2], sizes[1:-1], strict=True)]
+    return nn.Sequential(*sum(hidden, ()), layer_init(nn.Linear(*sizes[-2:]), gain))
+
+
+def cnn(frames: int, width: int, outputs: int) -> nn.Sequential:
+    shapes = (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1)
+    layers = [(layer_init(nn.Conv2d(*shape)), nn.ReLU()) for shape in shapes]
+    return nn.Sequential(*sum(layers, ()), nn.Flatten(), layer_init(nn.Linear(2 * width * 7 * 7, outputs)), nn.ReLU())
+
+
+class Agent(nn.Module):
+    """PPO's policy and its value baseline."""
+
+    def __init__(self, obs: str, num_actions: int):
+        super().__init__()
+        self.ram = obs == "ram"
+        self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
+        self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
+        sizes = (256, 128, 128) if self.ram else (512,)
+        self.actor, self.value = mlp(*sizes, num_actions, gain=0.01), mlp(*sizes, 1, gain=1)
+
+    def inputs(self, frames: np.ndarray) -> Tensor:
+        if self.ram:  # the bytes, and their change since the last step
+            frames = np.concatenate([frames[:, 1], (frames[:, 1] - frames[:, 0]).view(np.int8)], axis=1)
+        return torch.as_tensor(frames, device=self.normalise.mean.device)
+
+    def forward(self, frames: np.ndarray) -> Tensor:
+        return self.trunk(self.normalise(self.inputs(frames)))
+
+
+class EloCritic(nn.Module):
+    """G, in two parts that add up: one for a frame and its time in the game, one for the action that led to it."""
+
+    def __init__(self, obs: str, num_actions: int):
+        super().__init__()
+        self.normalise = Normalise(128 + 1 if obs == "ram" else 84 * 84 + 1)
+        self.trunk = nn.Identity() if obs == "ram" else nn.Sequential(nn.Unflatten(1, (1, 84, 84)), cnn(1, 16, 128))
+        self.head = mlp(128 + 1, 64, 64, 1 + num_actions, gain=0.01)
+
+    def inputs(self, states: np.ndarray) -> Tensor:
+        parts = states["frame"].reshape(len(states), -1), states["time"][:, None] / 1000
+        return torch.as_tensor(np.concatenate(parts, axis=1, dtype=np.float32), device=self.normalise.mean.device)
+
+    def forward(self, states: np.ndarray) -> Tensor:
+        x = self.normalise(self.inputs(states.ravel()))
+        out = self.head(torch.cat([self.trunk(x[:, :-1]), x[:, -1:]], dim=1))
+        action = torch.as_tensor(states["action"].reshape(-1, 1).astype(np.int64), device=x.device)
+        of_action = out[:, 1:].gather(1, action)[:, 0] - out[:, 1:].mean(1)
+        return torch.stack([out[:, 0], of_action], dim=1).view(*states.shape, 2)
+
+
+# ---- The method's equations. A game's row of g holds G at its first state, its last, and a sample of the rest ----
+
+
+def expected_result(rating: Tensor, opponent: Tensor, temperature: float) -> Tensor:
+    """Equation 10: 1 / (1 + 10^((opponent - rating) / temperature)), in a form that cannot overflow."""
+    return torch.sigmoid((rating - opponent) * math.log(10) / temperature)
+
+
+def game_rating(g: Tensor, length: Tensor, gamma: float) -> Tensor:
+    """Equation 13: the sum of G(s) - gamma G(s') over a game, which telescopes."""
+    return g[:, :1] + (1 - gamma) * (length - 1) * g[:, 2:].mean(1, keepdim=True) - gamma * g[:, 1:2]
+
+
+def state_rating(g: Tensor, mean_length: float, gamma: float) -> Tensor:
+    """Equation 13 for a game of mean length spent wholly in one state."""
+    return (1 - gamma) * mean_length * g
+
+
+def elo_loss(g: Tensor, result: Tensor, expected: Tensor, length: Tensor, k: float) -> Tensor:
+    """Equation 14 as a value loss. Each of m sampled states stands for length / m, so a game weighs K(S - E)."""
+    error = g - g.detach() - k * (result - expected.detach()) / length  # G less its target; a tiny share stays exact
+    return (length * error**2 / 2).mean()
+
+
+def actor_reward(before: Tensor, after: Tensor) -> Tensor:
+    """G's change, at a fixed scale. It is not centred: the mean is what a judge's taste for length comes to."""
+    change = after[..., 0] - before[..., 0] + 0.1 * after[..., 1]  # in a difference, the action's part would cancel
+    return (0.15 * change / (change.square().mean().sqrt() + 1e-12)).clamp(-1, 1)
+
+
+# ---- Playing and rating ----
+
+
+@dataclass
+class Rollout:
+    frames: np.ndarray  # a row for each step, then for each final state and each state that play stopped in
+    states: np.ndarray
+    after: np.ndarray  # (steps, envs): the row that each step led to
+    actions: np.ndarray
+    ended: np.ndarray
+    cut: np.ndarray
+    finished: list[tuple[int, Game, np.ndarray]]  # steps into the rollout, the game, its kept states
+
+
+@torch.no_grad()
+def play(envs: Atari, agent: Agent, kept: np.ndarray, num_steps: int, rng: np.random.Generator) -> Rollout:
+    """Step every game. `kept` holds each one's first state, its last, and a uniform sample of those between."""
+    n = len(kept)
+    after = np.arange(n, (num_steps + 1) * n).reshape(num_steps, n)
+    frames, states, record, final_frames, final_states = [], [], [], [], []
+    finished: list[tuple[int, Game, np.ndarray]] = []
+    for t in range(num_steps):
+        frames.append(envs.frames.copy())
+        states.append(envs.states.copy())
+        now = envs.states["time"]
+        take = rng.random(kept.shape) * now[:, None] < 1  # a reservoir: state t takes each slot with chance 1 / t
+        take[:, 0] = now == 0
+        kept[take] = envs.states[take.nonzero()[0]]
+        logits = agent.actor(agent(envs.frames)).cpu().numpy()
+        actions = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # a draw from the softmax
+        ended, cut = envs.step(actions)
+        record.append((actions, ended, cut))
+        if len(over := envs.ids[ended | cut]):
+            final_frames.append(envs.frames[over])
+            final_states.append(envs.states[over])
+            kept[over, 1] = envs.states[over]
+            after[t, over] = (num_steps + 1) * n + len(finished) + np.arange(len(over))
+            finished += [((t + 1) * n, envs.game(i, cut[i]), kept[i].copy()) for i in over]
+            envs.reset(over)
+    rows = np.concatenate([*frames, envs.frames, *final_frames]), np.concatenate([*states, envs.states, *final_states])
+    actions, ended, cut = map(np.stack, zip(*record, strict=True))
+    return Rollout(*rows, after, actions, ended, cut, finished)
+
+
+def in_batches(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
+    with torch.no_grad():
+        return torch.cat([function(rows[i : i + 512]) for i in range(0, len(rows), 512)])
+
+
+class Rater:
+    """The replay of finished games, and the Elo critic that learns from the judge's verdicts on them."""
+
+    def __init__(self, args: Args, judge: Judge, envs: Atari, device: torch.device):
+        self.args, self.judge, self.device, self.dtype = args, judge, device, envs.states.dtype
+        self.critic = EloCritic(args.obs, envs.num_actions).to(device)
+        self.average = copy.deepcopy(self.critic)
+        self.average.normalise = self.critic.normalise
+        self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
+        self.replay: deque[tuple[Game, np.ndarray]] = deque(maxlen=args.replay_games)
+        self.waiting: list[tuple[Game, np.ndarray]] = []
+        self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, two ratings and two scores
+        self.questions = self.decided = 0
+
+    def add(self, finished: list[tuple[Game, np.ndarray]]) -> None:
+        """Games join the replay in twos, once G has been tested on them."""
+        self.waiting += finished
+        while len(self.waiting) >= 2:
+            (a, kept_a), (b, kept_b) = self.waiting[:2]
+            self.questions += 1
+            if (verdict := ask(self.judge, a, b)) is not None:
+                g = in_batches(self.average, np.stack([kept_a, kept_b])).sum(2)
+                whole = game_rating(g, g.new_tensor([[a.length], [b.length]]), self.args.gamma)[:, 0]
+                ratings = whole if self.args.rating == "game" else g[:, 2:].mean(1)
+                self.held_out.append([verdict, *ratings.tolist(), a.score, b.score])
+            self.replay += self.waiting[:2]
+            del self.waiting[:2]
+
+    def rating_pass(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
+        """Algorithm 1, lines 4 to 9."""
+        args = self.args
+        drawn = [self.replay[i] for i in rng.permutation(len(self.replay))[: args.rating_games]]
+        pairs = [(a, b, ask(self.judge, a[0], b[0])) for a, b in zip(drawn[::2], drawn[1::2], strict=False)]
+        self.questions += len(pairs)
+        sides = [side for a, b, s in pairs if s is not None for side in ((*a, s, 1), (*b, 1 - s, -1))]
+        if not sides:
+            return {}
+        games, kept, results, offsets = zip(*sides, strict=True)
+        opponent = np.arange(len(games)) + offsets
+        self.decided += sum(s != 0.5 for s in results) // 2
+        m = args.rating_states * max(1, args.rating_games // len(games) // 2)  # few games: more states of each
+        slots = rng.integers(2, args.kept_states, (len(games), m))
+        if args.rating == "game":
+            slots[:, :2] = 0, 1
+        else:
+            slots[rng.random(slots.shape) < 1 / 8] = 1  # a game's last state says most about its result
+        parts = self.critic(np.stack([states[slot] for states, slot in zip(kept, slots, strict=True)]))
+        g = parts.sum(2)
+        result, length = g.new_tensor(results)[:, None], g.new_tensor([game.length for game in games])[:, None]
+        mean_length = sum(game.length for game in games) / len(games)
+        temperature = args.eta * mean_length
+        if args.rating == "game":
+            rating, g = game_rating(g, length, args.gamma), g[:, 2:]
+        else:
+            rating = state_rating(g, mean_length, args.gamma)
+        expected = expected_result(rating, rating[opponent], temperature)
+        k = args.k_factor * temperature
+        loss = elo_loss(g, result, expected, length, k) + k * self.penalty(parts, rollout, rng)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"losses/elo_error": (result - expected).abs().mean().item(), "elo/draws": results.count(0.5) / len(games)}
+
+    def penalty(self, parts: Tensor, rollout: Rollout, rng: np.random.Generator) -> Tensor:
+        """Many a G fits the verdicts. Prefer one that holds still until something happens, and reads few inputs."""
+        steps = rng.integers(rollout.after.size, size=parts.numel() // 8)
+        before, after = self.critic(rollout.states[np.stack([steps, rollout.after.ravel()[steps]])])[..., 0]
+        roughness = (after - before).abs().mean()
+        inputs_used = self.critic.head.get_parameter("0.weight").norm(dim=0).sum()
+        of_action = parts[..., 1].square().mean()  # habits that merely go with good games would become rewards
+        return self.args.smoothness * roughness + self.args.sparsity * inputs_used + ACTION_PENALTY * of_action
+
+    def update(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
+        self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
+        self.add([(game, kept) for _, game, kept in rollout.finished])
+        if len(self.replay) < FIRST_RATING:
+            return {}
+        for _ in range(self.args.rating_passes):
+            metrics = self.rating_pass(rollout, rng)
+        for slow, fast in zip(self.average.parameters(), self.critic.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 1 - self.args.rating_average)
+        return metrics | soundness(np.array(self.held_out).reshape(-1, 5)) | {"elo/questions": self.questions}
+
+    def rewards(self, rollout: Rollout) -> Tensor:
+        g = in_batches(self.average, rollout.states)
+        return actor_reward(g[: rollout.after.size].view(*rollout.after.shape, 2), g[rollout.after])
+
+    def state_dict(self) -> dict[str, Any]:
+        games = [
+            ({k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in vars(game).items()}, kept)
+            for game, kept in [*self.replay, *self.waiting]
+        ]
+        return {name: getattr(self, name).state_dict() for name in ("critic", "average", "optimizer")} | {
+            "games": [(game, torch.from_numpy(kept.view(np.uint8))) for game, kept in games],
+            "counts": (len(self.replay), self.questions, self.decided),
+            "held_out": list(self.held_out),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in "critic", "average", "optimizer":
+            getattr(self, name).load_state_dict(saved[name])
+        in_replay, self.questions, self.decided = saved["counts"]
+        for i, (game, kept) in enumerate(saved["games"]):
+            fields: dict[str, Any] = {k: v.numpy() if isinstance(v, Tensor) else v for k, v in game.items()}
+            (self.replay if i < in_replay else self.waiting).append((Game(**fields), kept.numpy().view(self.dtype)))
+        self.held_out += saved["held_out"]
+
+
+def soundness(held_out: np.ndarray) -> dict[str, float]:
+    """How G did on pairs that it had not trained on. A figure that the pairs do not define is left out."""
+    verdict, ratings, scores = held_out[:, 0], held_out[:, 1:3], held_out[:, 3:]
+    metrics = {}
+    if (decided := verdict != 0.5).any():
+        metrics["elo/held_out_accuracy"] = float(((ratings[:, 0] > ratings[:, 1]) == verdict)[decided].mean())
+    if len(verdict) and ratings.std() > 0 and scores.std() > 0:
+        metrics["elo/score_correlation"] = float(np.corrcoef(ratings.ravel(), scores.ravel())[0, 1])
+    return metrics
+
+
+# ---- PPO ----
+
+
+def advantages(rollout: Rollout, rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """GAE, from a value for each row. A cut game is bootstrapped from its last state, and an ended one is not."""
+    alive, goes_on = values.new_tensor(~rollout.ended), values.new_tensor(~rollout.ended & ~rollout.cut)
+    advantage = rewards + gamma * alive * values[rollout.after] - values[: rewards.numel()].view_as(rewards)
+    for t in reversed(range(len(advantage) - 1)):
+        advantage[t] += gamma * gae_lambda * goes_on[t] * advantage[t + 1]
+    return advantage.ravel()
+
+
+def ppo_update(
+    args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, rewards: Tensor
+) -> dict[str, float]:
+    def heads(frames: np.ndarray) -> Tensor:
+        hidden = agent(frames)
+        return torch.cat([agent.actor(hidden).log_softmax(1), agent.value(hidden)], dim=1)
+
+    size, old = rewards.numel(), in_batches(heads, rollout.frames)
+    actions = torch.as_tensor(rollout.actions.reshape(-1, 1), device=old.device)
+    old_logprob, advantage = old.gather(1, actions)[:, 0], advantages(rollout, rewards, old[:, -1], args.gamma, args.gae_lambda)
+    returns = advantage + old[:size, -1]
+    advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+    for _ in range(args.update_epochs):
+        for batch in torch.randperm(size).chunk(args.num_minibatches):
+            new = heads(rollout.frames[batch.numpy()])
+            logprobs, value = new[:, :-1], new[:, -1]
+            ratio = (logprobs.gather(1, actions[batch])[:, 0] - old_logprob[batch]).exp()
+            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+            policy_loss = -torch.minimum(ratio * advantage[batch], clipped * advantage[batch]).mean()
+            value_loss = (value - returns[batch]).square().mean() / 2
+            entropy = -(logprobs.exp() * logprobs).sum(1).mean()
+            optimizer.zero_grad()
+            (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            optimizer.step()
+    losses = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    losses["approx_kl"] = (ratio - 1 - ratio.clamp(min=1e-8).log()).mean()
+    return {f"losses/{name}": loss.item() for name, loss in losses.items()}
+
+
+# ---- The run folder ----
+
+
+def write(path: Path, data: bytes, append: bool = False) -> None:
+    """Add to a file, or replace it in one move, so that a crash or a full disk leaves the old one whole."""
+    target = path if append else path.with_suffix(".tmp")
+    with blame(f"cannot write {path}"):
+        try:
+            with open(target, "ab" if append else "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            target.replace(path)
+        finally:
+            path.with_suffix(".tmp").unlink(missing_ok=True)
+
+
+def read_config(run_dir: str) -> dict[str, Any]:
+    with blame(f"no run to resume in --run-dir '{run_dir}'"):
+        config = json.loads(Path(run_dir, "config.json").expanduser().read_bytes())
+        if config["format_version"] > FORMAT_VERSION or config["algorithm"] != "errl":
+            raise ValueError("another script or a later release wrote it")
+        return config | {"args": Args(**config["args"])}
+
+
+class Run:
+    """A locked run folder. A checkpoint records each log's size, and a resume cuts the logs back to that."""
+
+    HEADERS = {"episodes.csv": b"step,seconds,score,length,cut\n", "metrics.jsonl": b""}
+
+    def __init__(self, args: Args):
+        self.dir, self.step, self.seconds, self.saved_at = Path(args.run_dir), 0, 0.0, time.monotonic()
+        self.recent: deque[tuple[float, int, bool]] = deque(maxlen=100)
+        self.warned: set[str] = set()
+        self.lock = filelock.FileLock(self.dir / ".lock")
+        with blame(f"cannot use {self.dir}"):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            try:
+                self.lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise RunError(f"another process is writing to {self.dir}") from None
+            if not args.resume and set(os.listdir(self.dir)) - {".lock", "config.tmp"}:
+                raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
+        files = {"script": __file__, "judge": args.judge.rpartition(":")[0]}
+        hashes = {k: hashlib.sha256(Path(v).read_bytes()).hexdigest() if v else None for k, v in files.items()}
+        self.config = {"format_version": FORMAT_VERSION, "algorithm": "errl", "id": os.urandom(8).hex()}
+        self.checkpoint = None
+        if args.resume:
+            old = read_config(args.run_dir)
+            self.config["id"] = old["id"]
+            if old["hashes"]["script"] != hashes["script"]:
+                warn("the script has changed since this run last started")
+            if (old["args"].judge, old["hashes"]["judge"]) != (args.judge, hashes["judge"]):
+                warn("the judge has changed since this run last started")
+            self.checkpoint = self.read_checkpoint()
+        versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
+        self.config |= {"args": asdict(args), "hashes": hashes, "versions": versions}
+        write(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
+
+    def read_checkpoint(self) -> dict[str, Any] | None:
+        path = self.dir / "checkpoint.pt"
+        if not path.exists() and not (self.dir / "episodes.csv").exists():
+            return None  # the run was stopped as it started
+        with blame(f"{path} is damaged or missing"):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.load does not check the sums
+                    raise ValueError("a checksum does not match")
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            self.step, self.seconds = saved["step"], saved["seconds"]
+            self.recent += saved["recent"]
+        return saved
+
+    def attach(self, **parts: Any) -> None:
+        """Name what a checkpoint holds, and restore it on a resume."""
+        self.parts = parts
+        if self.checkpoint:
+            with blame(f"{self.dir / 'checkpoint.pt'} does not fit this run"):
+                for name, part in parts.items():
+                    part.load_state_dict(self.checkpoint[name])
+            self.sizes, self.checkpoint = self.checkpoint["sizes"], None
+        else:
+            self.sizes = dict.fromkeys(self.HEADERS, 0)
+            self.save()
+        for name, header in self.HEADERS.items():
+            with blame(f"cannot write {self.dir / name}"), open(self.dir / name, "ab") as file:
+                if file.tell() < self.sizes[name]:
+                    warn(f"{self.dir / name} has lost lines since the checkpoint")
+                self.sizes[name] = file.truncate(min(file.tell(), self.sizes[name]))
+            self.append(name, b"" if self.sizes[name] else header)
+
+    def append(self, name: str, data: bytes) -> None:
+        write(self.dir / name, data, append=True)
+        self.sizes[name] += len(data)
+
+    def log_games(self, rollout: Rollout, seconds: float) -> None:
+        rows = [f"{self.step + t},{seconds:.2f},{g.score:.0f},{g.length},{g.cut:d}\n" for t, g, _ in rollout.finished]
+        self.append("episodes.csv", "".join(rows).encode())
+        self.recent += [(game.score, game.length, game.cut) for _, game, _ in rollout.finished]
+        self.step, self.seconds = self.step + rollout.after.size, seconds
+        if len(self.recent) >= FIRST_RATING and all(cut for _, _, cut in self.recent):
+            self.warn_once("every recent game hit the cap, so all have one length: consider --max-episode-steps")
+
+    def log_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        metrics = {"global_step": self.step, "charts/SPS": round(self.step / self.seconds)} | metrics
+        if self.recent:
+            names = "charts/episodic_return", "charts/episodic_length", "charts/cut_share"
+            metrics |= zip(names, np.mean(self.recent, axis=0).tolist(), strict=True)
+        self.append("metrics.jsonl", json.dumps(metrics).encode() + b"\n")
+        return metrics
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warn(message)
+
+    def save(self) -> None:
+        state = {"format_version": FORMAT_VERSION, "step": self.step, "seconds": self.seconds, "sizes": self.sizes}
+        state |= {"recent": list(self.recent)} | {name: part.state_dict() for name, part in self.parts.items()}
+        torch.save(state, buffer := io.BytesIO())
+        write(self.dir / "checkpoint.pt", buffer.getvalue())
+        self.saved_at = time.monotonic()
+
+
+# ---- The loop ----
+
+
+def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
+    args = checked(args)
+    judge = load_judge(args.judge)
+    with blame(f"--device {args.device} is not available"):
+        device = torch.device(args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    if args.track:
+        with blame("--track needs `wandb login` or WANDB_MODE=offline"):
+            import wandb  # slow to import
+
+            if wandb.setup().settings.mode == "online":
+                wandb.login(verify=False)
+    run = Run(args)
+    rng = np.random.default_rng([args.seed, run.step])  # a resume must not play the first games again
+    torch.manual_seed(int(rng.integers(2**63)))
+    torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
+    torch.set_flush_denormal(True)  # weights that the penalties drive to zero would slow the CPU
+    envs = Atari(args, rng)
+    kept = np.zeros((args.num_envs, args.kept_states), envs.states.dtype)
+    agent, rater = Agent(args.obs, envs.num_actions).to(device), Rater(args, judge, envs, device)
+    optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+    run.attach(agent=agent, optimizer=optimizer, rater=rater)
+    if args.track:
+        with blame("--track"):
+            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": run.dir.name}
+            tracker = wandb.init(**names, id=run.config["id"], resume="allow", config=asdict(args), dir=run.dir)
+
+    print(f"run folder: {run.dir}", file=sys.stderr)
+    bar = tqdm(total=max(args.total_timesteps, run.step), initial=run.step, unit="step", unit_scale=True)
+    started = time.monotonic() - run.seconds
+    try:
+        while run.step < args.total_timesteps and not stopping():
+            learning_rate = args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps)
+            optimizer.param_groups[0]["lr"] = learning_rate
+            rollout = play(envs, agent, kept, args.num_steps, rng)
+            run.log_games(rollout, time.monotonic() - started)
+            metrics = rater.update(rollout, rng)
+            if rater.decided:
+                metrics |= ppo_update(args, agent, optimizer, rollout, rater.rewards(rollout))
+            elif len(rater.replay) >= FIRST_RATING:
+                run.warn_once("the judge has only drawn or passed so far; the actor waits until it prefers a game")
+            agent.normalise.update(agent.inputs(rollout.frames[::7]))
+            metrics = run.log_metrics(metrics | {"charts/learning_rate": learning_rate})
+            if args.track:
+                tracker.log(metrics, step=run.step)
+            if run.recent:
+                bar.set_postfix(score=f"{metrics['charts/episodic_return']:.1f}", refresh=False)
+            bar.update(min(run.step, bar.total) - bar.n)
+            if time.monotonic() - run.saved_at > CHECKPOINT_SECONDS:
+                run.save()
+    finally:
+        bar.close()
+        run.save()
+        run.lock.release()
+        if args.track:
+            tracker.finish()
+    if len(rater.replay) < FIRST_RATING:
+        warn(f"the actor is untrained: rating starts once {FIRST_RATING} games have finished")
+    return agent
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """The flags, over the defaults for the kind of observation or, on a resume, over the run's own settings."""
+    args = tyro.cli(Args, args=argv)
+    if not args.resume:
+        return tyro.cli(Args, args=argv, default=replace(Args(), **PIXEL_DEFAULTS)) if args.obs == "pixels" else args
+    stored = read_config(args.run_dir)["args"]
+    args = checked(tyro.cli(Args, args=argv, default=stored))
+    for name, value in asdict(stored).items():
+        if name not in MAY_CHANGE and getattr(args, name) != value:
+            raise RunError(f"a resume cannot change --{name.replace('_', '-')}, which was {value}")
+    return args
+
+
+def main() -> None:
+    caught: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if caught and number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the iteration to end
+        caught.append(number)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stop)
+    try:
+        train(parse_args(), lambda: caught)
+    except RunError as error:
+        print("error:", " ".join(str(error).split()), file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        pass
+    if caught:
+        print("stopped: add --resume and the run folder as --run-dir to carry on", file=sys.stderr)
+        sys.exit(128 + caught[0])
+
+
+if __name__ == "__main__":
+    main()
