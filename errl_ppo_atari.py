@@ -70,7 +70,7 @@ class Args:
     rating_games: int = 256  # games drawn for a pass: the paper's N
     rating_states: int = 8  # states drawn from each of them
     rating_learning_rate: float = 1e-3  # AdamW's, for G
-    smoothness: float = 1.0  # weight of the penalty on G's change from one frame to the next
+    smoothness: float = 2.2  # weight of the penalty on G's change from one frame to the next
     sparsity: float = 6e-4  # weight of the penalty on each input that G uses
     rating_average: float = 0.9  # the actor follows a moving average of G, which decays by this each iteration
     replay_games: int = 512  # finished games kept
@@ -461,7 +461,7 @@ class Rater:
         self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
         self.replay: deque[tuple[Game, np.ndarray]] = deque(maxlen=args.replay_games)
         self.waiting: list[tuple[Game, np.ndarray]] = []
-        self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, two ratings and two scores
+        self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, rating gap and score gap
         self.questions = self.decided = 0
 
     def add(self, finished: list[tuple[Game, np.ndarray]]) -> None:
@@ -474,7 +474,7 @@ class Rater:
                 g = in_batches(self.average, np.stack([kept_a, kept_b])).sum(2)
                 whole = game_rating(g, g.new_tensor([[a.length], [b.length]]), self.args.gamma)[:, 0]
                 ratings = whole if self.args.rating == "game" else g[:, 2:].mean(1)
-                self.held_out.append([verdict, *ratings.tolist(), a.score, b.score])
+                self.held_out.append([verdict, (ratings[0] - ratings[1]).item(), a.score - b.score])
             self.replay += self.waiting[:2]
             del self.waiting[:2]
 
@@ -511,7 +511,8 @@ class Rater:
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        return {"losses/elo_error": (result - expected).abs().mean().item(), "elo/draws": results.count(0.5) / len(games)}
+        error = (result - expected).abs().mean().item()
+        return {"losses/elo_error": error, "elo/draws": results.count(0.5) / len(games)}
 
     def penalty(self, parts: Tensor, rollout: Rollout, rng: np.random.Generator) -> Tensor:
         """Many a G fits the verdicts. Prefer one that holds still until something happens, and reads few inputs."""
@@ -531,7 +532,7 @@ class Rater:
             metrics = self.rating_pass(rollout, rng)
         for slow, fast in zip(self.average.parameters(), self.critic.parameters(), strict=True):
             slow.data.lerp_(fast.data, 1 - self.args.rating_average)
-        return metrics | soundness(np.array(self.held_out).reshape(-1, 5)) | {"elo/questions": self.questions}
+        return metrics | soundness(np.array(self.held_out).reshape(-1, 3)) | {"elo/questions": self.questions}
 
     def rewards(self, rollout: Rollout) -> Tensor:
         g = in_batches(self.average, rollout.states)
@@ -560,12 +561,12 @@ class Rater:
 
 def soundness(held_out: np.ndarray) -> dict[str, float]:
     """How G did on pairs that it had not trained on. A figure that the pairs do not define is left out."""
-    verdict, ratings, scores = held_out[:, 0], held_out[:, 1:3], held_out[:, 3:]
+    verdict, rating_gap, score_gap = held_out.T  # gaps, since G's level is free to drift
     metrics = {}
     if (decided := verdict != 0.5).any():
-        metrics["elo/held_out_accuracy"] = float(((ratings[:, 0] > ratings[:, 1]) == verdict)[decided].mean())
-    if len(verdict) and ratings.std() > 0 and scores.std() > 0:
-        metrics["elo/score_correlation"] = float(np.corrcoef(ratings.ravel(), scores.ravel())[0, 1])
+        metrics["elo/held_out_accuracy"] = float(((rating_gap > 0) == verdict)[decided].mean())
+    if norms := np.linalg.norm(rating_gap) * np.linalg.norm(score_gap):
+        metrics["elo/score_correlation"] = float(rating_gap @ score_gap / norms)
     return metrics
 
 
@@ -590,7 +591,8 @@ def ppo_update(
 
     size, old = rewards.numel(), in_batches(heads, rollout.frames)
     actions = torch.as_tensor(rollout.actions.reshape(-1, 1), device=old.device)
-    old_logprob, advantage = old.gather(1, actions)[:, 0], advantages(rollout, rewards, old[:, -1], args.gamma, args.gae_lambda)
+    old_logprob = old.gather(1, actions)[:, 0]
+    advantage = advantages(rollout, rewards, old[:, -1], args.gamma, args.gae_lambda)
     returns = advantage + old[:size, -1]
     advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
     for _ in range(args.update_epochs):

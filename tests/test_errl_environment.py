@@ -1,0 +1,163 @@
+"""Our loop over the real emulator, checked against Gymnasium with ale-py."""
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from toy import episodes
+
+import errl_ppo_atari as errl
+
+gymnasium.register_envs(ale_py)
+
+
+def start(**settings):
+    args = errl.checked(errl.Args(**{"num_envs": 2, "num_threads": 1} | settings))
+    return errl.Atari(args, np.random.default_rng(args.seed))
+
+
+def rollout_of(envs, steps):
+    torch.manual_seed(0)
+    kept = np.zeros((len(envs.ids), 16), envs.states.dtype)
+    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), kept, steps, np.random.default_rng(0))
+
+
+def gymnasium_at(env_id, ram):
+    """A Gymnasium game at our start, which is up to 30 frames of no-ops and then a frame of FIRE."""
+    env = gymnasium.make(f"ALE/{env_id}", obs_type="ram", frameskip=1, repeat_action_probability=0).unwrapped
+    for resets in range(1, 4):
+        for noops in range(32):
+            env.reset(seed=0)
+            for _ in range(resets - 1):
+                env.reset()
+            for action in [0] * noops + [1]:
+                seen = env.step(action)[0]
+            if (seen == ram).all():
+                return env
+    raise AssertionError("ale-py has no such start")
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+@pytest.mark.parametrize("env_id", ["Pong-v5", "Breakout-v5"])
+def test_a_whole_game_matches_ale_py(env_id, sticky):
+    envs = start(env_id=env_id, num_envs=1, sticky_actions=sticky, seed=4)
+    rollout = rollout_of(envs, 1300)
+    _, game, _ = rollout.finished[0]
+    ram = rollout.states["frame"][[0, *rollout.after[: game.length, 0]]]
+    env, rewards, over = gymnasium_at(env_id, ram[0]), [], False
+    for t, inputs in enumerate(game.inputs):
+        assert not over
+        rewards.append(0)
+        for action in np.resize(inputs, 4):
+            if not over:
+                seen, reward, over, _, _ = env.step(action)
+                rewards[-1] += reward
+        assert (seen == ram[t + 1]).all()
+    assert over and not game.cut
+    assert game.rewards.tolist() == rewards and game.score == sum(rewards) != 0
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+def test_every_game_replays_from_its_record(sticky):
+    envs = start(max_episode_steps=120, sticky_actions=sticky)
+    finished = rollout_of(envs, 360).finished
+    assert [game.resets for _, game, _ in finished] == [1, 1, 2, 2, 3, 3]
+    for _, game, kept in finished:
+        pool = errl.make_pool(envs.args, [game.env_seed])
+        for _ in range(game.resets):
+            pool.reset()
+        steps = [pool.step(np.array([action], np.int32)) for action in game.inputs.ravel()]
+        assert (steps[-1][4]["ram"][0] == kept[1]["frame"]).all()
+        assert sum(step[1][0] for step in steps) == game.score
+
+
+def test_a_sticky_frame_repeats_the_one_before_a_quarter_of_the_time():
+    games = [game for _, game, _ in rollout_of(start(max_episode_steps=700, sticky_actions=True), 700).finished]
+    chosen = np.concatenate([game.actions.repeat(4)[1:] for game in games])
+    previous = np.concatenate([game.inputs.ravel()[:-1] for game in games])
+    done = np.concatenate([game.inputs.ravel()[1:] for game in games])
+    assert ((done == chosen) | (done == previous)).all()
+    assert (done != chosen)[previous != chosen].mean() == pytest.approx(0.25, abs=0.035)
+
+
+def test_a_cut_game_counts_once_with_its_own_score_and_last_state():
+    rollout = rollout_of(start(max_episode_steps=150), 460)
+    assert rollout.cut.sum() == len(rollout.finished) == 6 and not rollout.ended.any()
+    last = rollout.states[rollout.after[rollout.cut]]
+    for (_, game, kept), state in zip(rollout.finished, last, strict=True):
+        assert game.cut and game.length == state["time"] == 150 and kept[1] == state
+        assert game.score == int(state["frame"][14]) - int(state["frame"][13])
+    assert sum(game.score for _, game, _ in rollout.finished) < 0
+
+
+def test_no_step_joins_two_games():
+    rollout = rollout_of(start(env_id="Breakout-v5"), 900)
+    before, after = rollout.states[: rollout.after.size], rollout.states[rollout.after.ravel()]
+    assert len(rollout.finished) >= 4 and (after["time"] == before["time"] + 1).all()
+    assert (after["frame"][:, 57] <= before["frame"][:, 57]).all()  # lives never come back
+    assert sum(game.length for _, game, _ in rollout.finished) + after["time"][-2:].sum() == 1800
+
+
+def test_kept_states_are_the_first_the_last_and_a_uniform_sample_between(toy):
+    times = np.array(
+        [kept["time"] for _, _, kept in rollout_of(errl.Atari(toy(), np.random.default_rng(0)), 600).finished]
+    )
+    assert (times[:, 0] == 0).all() and (times[:, 1] == 12).all()
+    assert np.bincount(times[:, 2:].ravel()) / times[:, 2:].size == pytest.approx([0] + [1 / 11] * 11, abs=0.01)
+
+
+def test_sudden_death_ends_a_game_five_points_behind():
+    games = [game for _, game, _ in rollout_of(start(judge="sudden-death"), 700).finished]
+    assert len(games) >= 3
+    for game in games:
+        assert game.score == -5 and not game.cut and game.rewards[:-1].cumsum().min() == -4
+
+
+@pytest.mark.parametrize("env_id", errl.SCORE_AT)
+def test_hide_score_leaves_no_ram_that_depends_on_the_score(env_id):
+    score_bytes = {"Pong": [13, 14], "SpaceInvaders": [102, 104], "BeamRider": [9, 10], "Breakout": [76, 77]}
+    env, seen = gymnasium.make(f"ALE/{env_id}", obs_type="ram", repeat_action_probability=0).unwrapped, []
+    env.reset(seed=0)
+    for _ in range(150):
+        env.step(1)
+    state = env.ale.cloneState()
+    for score in 1, 2:
+        env.ale.restoreState(state)
+        for index in score_bytes[env_id[:-3]]:
+            env.ale.setRAM(index, score)
+        seen.append({"ram": np.array([env.step(0)[0] for _ in range(3)])})
+    shown, hidden = start(env_id=env_id), start(env_id=env_id, hide_score=True)
+    assert (shown.observe(None, seen[0]) != shown.observe(None, seen[1])).any()
+    assert (hidden.observe(None, seen[0]) == hidden.observe(None, seen[1])).all()
+
+
+@pytest.mark.parametrize("env_id", errl.SCORE_AT)
+def test_hide_score_blanks_the_digits_and_nothing_else(env_id):
+    shown, hidden = (rollout_of(start(env_id=env_id, obs="pixels", num_envs=1, hide_score=hide), 1) for hide in (0, 1))
+    rows = errl.SCORE_AT[env_id][1]
+    assert shown.frames[0, :, rows].std() > 0
+    assert not hidden.frames[:, :, rows].any() and not hidden.states["frame"][:, rows].any()
+    assert (np.delete(shown.frames[0], rows, 1) == np.delete(hidden.frames[0], rows, 1)).all()
+
+
+def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(monkeypatch):
+    seeds, make_pool = [], errl.make_pool
+    monkeypatch.setattr(errl, "make_pool", lambda args, these: seeds.extend(these) or make_pool(args, these))
+    for seed, steps in (1, 8), (2, 8), (2, 16):
+        errl.train(
+            errl.Args(seed=seed, run_dir=str(seed), num_envs=8, num_steps=1, total_timesteps=steps, resume=steps > 8)
+        )
+    assert len(set(seeds)) == 24
+
+
+@pytest.mark.parametrize("obs, steps", [("ram", 2048), ("pixels", 1536)])
+def test_the_same_seed_gives_the_same_games(obs, steps):
+    def games(run_dir, seed):
+        small = dict(num_envs=8, num_steps=32, update_epochs=1, rating_games=8, rating_passes=1, device="cpu")
+        small |= dict(env_id="Breakout-v5", max_episode_steps=150, obs=obs, total_timesteps=steps)
+        weights = errl.train(errl.Args(run_dir=run_dir, seed=seed, **small)).actor[-1].bias.tolist()
+        return [row | {"seconds": 0} for row in episodes(run_dir)], weights
+
+    first = games("a", 1)
+    assert any(first[1]) and games("b", 1) == first and games("c", 2)[0] != first[0]

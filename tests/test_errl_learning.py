@@ -1,0 +1,95 @@
+"""Short seeded runs on the toy game: the agent does what its judge likes, and knows nothing else."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from toy import ToyPool, checkpoint, episodes, metrics, same_weights
+
+import errl_ppo_atari as errl
+
+
+def judge_file(body):
+    Path("judge.py").write_text(f"def judge(a, b):\n    return {body}\n")
+    return "judge.py:judge"
+
+
+def prefers(rank):
+    return judge_file(f"0.5 + ((({rank})(a) > ({rank})(b)) * 1 - (({rank})(a) < ({rank})(b))) / 2")
+
+
+def recent(column):
+    return np.mean([row[column] for row in episodes()[-100:]])
+
+
+@pytest.mark.parametrize("rating", ["state", "game"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_it_learns_what_the_judge_likes_and_the_opposite_when_reversed(toy, rating, sign):
+    errl.train(toy(judge=prefers(f"lambda g: {sign} * g.score"), rating=rating, total_timesteps=40_000))
+    assert sign * recent("score") > 9  # of 12; random play scores 0
+    if rating == "state":  # in so short a game, the last term of equation 13 outweighs the rest
+        early = metrics()[15]
+        assert early["elo/held_out_accuracy"] > 0.65 and sign * early["elo/score_correlation"] > 0.5
+
+
+@pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
+def test_a_taste_for_length_reaches_the_actor(toy, monkeypatch, sign, low, high):
+    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: ToyPool(seeds, quitting=True))
+    errl.train(toy(judge=prefers(f"lambda g: {sign} * g.length"), total_timesteps=30_000))
+    assert low <= recent("length") <= high  # random play lasts 30 steps
+
+
+def test_a_taste_for_an_action_that_leaves_no_trace_reaches_the_actor(toy, monkeypatch):
+    class Blank(ToyPool):
+        def show(self, ids):
+            self.ram[:, 1:] = 0
+            return super().show(ids)
+
+    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: Blank(seeds))
+    agent = errl.train(toy(judge=prefers("lambda g: (g.actions == 1).sum()"), total_timesteps=20_000))
+    assert agent.actor(agent(np.zeros((1, 2, 128), np.uint8))).softmax(1)[0, 1] > 0.9
+
+
+def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch):
+    judge = prefers("lambda g: (g.actions == 1).sum()")
+    errl.train(toy(judge=judge, run_dir="a"))
+    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 7 - 100 * gain))
+    errl.train(toy(judge=judge, run_dir="b"))
+    errl.train(toy(judge="score", run_dir="c"))
+    a, b, c = map(checkpoint, "abc")
+    assert episodes("a")[0]["score"] != episodes("b")[0]["score"]
+    assert same_weights(a["agent"], b["agent"]) and same_weights(a["rater"]["critic"], b["rater"]["critic"])
+    assert not same_weights(a["agent"], c["agent"])
+
+
+def test_the_actor_waits_for_the_first_rating_pass(toy):
+    errl.train(toy(num_envs=2, num_steps=12, total_timesteps=144))  # two games an iteration
+    assert ["losses/policy_loss" in line for line in metrics()] == [False] * 3 + [True] * 3
+
+
+def test_held_out_accuracy_is_chance_for_a_judge_who_tosses_a_coin(toy):
+    errl.train(toy(judge=prefers("lambda g: hash((g.env_seed, g.resets)) % 1009"), total_timesteps=15_000))
+    assert 0.4 < np.mean([line["elo/held_out_accuracy"] for line in metrics()[5:]]) < 0.6
+
+
+@pytest.mark.parametrize("verdict", ["0.5", "None"])
+def test_a_judge_with_no_opinion_gets_a_warning_and_no_nan(toy, capsys, verdict):
+    agent = errl.train(toy(judge=judge_file(verdict)))
+    assert capsys.readouterr().err.count("the judge has only drawn or passed") == 1
+    assert metrics()[-1].get("elo/draws") == (1 if verdict == "0.5" else None)
+    assert all(weight.isfinite().all() for weight in [*agent.parameters(), *checkpoint()["rater"]["critic"].values()])
+
+
+@pytest.mark.parametrize("cap, warned", [(1, True), (11, True), (12, False)])
+def test_games_that_all_hit_the_cap_get_a_warning(toy, capsys, cap, warned):
+    errl.train(toy(max_episode_steps=cap, total_timesteps=1024))
+    assert ("hit the cap" in capsys.readouterr().err) == warned
+    assert metrics()[-1]["charts/cut_share"] == warned and "losses/policy_loss" in metrics()[-1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_learns_and_resumes_on_a_gpu(toy):
+    errl.train(toy(device="cuda", total_timesteps=20_000))
+    errl.train(toy(device="cuda", total_timesteps=40_000, resume=True))
+    assert recent("score") > 9

@@ -1,0 +1,160 @@
+"""The run folder: what it holds, and that a run survives signals, faults and a second writer."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from toy import checkpoint, episodes, metrics, same_weights
+
+import errl_ppo_atari as errl
+
+QUICK = "--run-dir run --env-id Breakout-v5 --num-envs 4 --num-steps 64 --max-episode-steps 64 --num-threads 1".split()
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path("run").iterdir()}
+
+
+def resume(*flags):
+    return errl.train(errl.parse_args(["--resume", "--run-dir", "run", *flags]))
+
+
+def test_the_files_and_their_columns(toy):
+    errl.train(toy(total_timesteps=1024))
+    assert Path("run/episodes.csv").read_text().startswith("step,seconds,score,length,")
+    assert [row["step"] for row in episodes()] == [192 * (1 + i // 16) for i in range(80)]
+    assert [line["global_step"] for line in metrics()] == [512, 1024]
+    assert metrics()[-1]["charts/episodic_return"] == pytest.approx(sum(row["score"] for row in episodes()) / 80)
+    config = json.loads(Path("run/config.json").read_text())
+    assert errl.Args(**config["args"]) == toy(total_timesteps=1024)
+    assert config["format_version"] == checkpoint()["format_version"] == 1
+
+
+def test_a_resume_restores_everything_and_can_extend_the_run(toy):
+    errl.train(toy())
+    before, rows = checkpoint(), episodes()
+    resume()
+    after = checkpoint()
+    assert same_weights(before["agent"], after["agent"])
+    assert all(same_weights(before["rater"][part], after["rater"][part]) for part in ("critic", "average"))
+    assert same_weights(before["optimizer"]["state"][0], after["optimizer"]["state"][0])
+    assert str(before["rater"]) == str(after["rater"]) and episodes() == rows
+    resume("--total-timesteps", "5120")
+    assert episodes()[: len(rows)] == rows and [line["global_step"] for line in metrics()] == list(
+        range(512, 5121, 512)
+    )
+
+
+@pytest.mark.parametrize("stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_stopped_run_carries_on_with_no_row_repeated(stop, code):
+    shutil.copy(errl.__file__, "alone.py")
+    program = "import alone; alone.CHECKPOINT_SECONDS = 0.7; alone.main()"
+    with subprocess.Popen([sys.executable, "-c", program, *QUICK], stderr=subprocess.DEVNULL) as process:
+        try:
+            while not Path("run/checkpoint.pt").exists() or checkpoint()["step"] < 1024:
+                assert process.poll() is None
+                time.sleep(0.1)
+            with pytest.raises(errl.RunError, match="another process"):
+                resume()
+            time.sleep(0.4)
+        finally:
+            process.send_signal(stop)
+    assert process.returncode == code
+    step = checkpoint()["step"]
+    assert stop == signal.SIGKILL or step == metrics()[-1]["global_step"]
+    resume("--total-timesteps", str(step + 1024))
+    assert [line["global_step"] for line in metrics()] == list(range(256, step + 1025, 256))
+    assert [row["step"] for row in episodes()] == sorted(4 * list(range(256, step + 1025, 256)))
+
+
+def test_what_a_crash_left_after_the_checkpoint_is_dropped(toy):
+    errl.train(toy())
+    whole = contents()
+    for name in "episodes.csv", "metrics.jsonl", "checkpoint.tmp":
+        with open(f"run/{name}", "a") as file:
+            file.write("4200,1.0,3,12,0\n42")
+    resume()
+    assert contents().keys() == whole.keys()
+    assert all(contents()[name] == whole[name] for name in ("episodes.csv", "metrics.jsonl"))
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes(toy):
+    errl.Run(errl.checked(toy())).lock.release()
+    resume()
+    assert metrics()[-1]["global_step"] == 4096
+
+
+@pytest.mark.parametrize(
+    "flags, cause", [([], "is not empty"), (["--resume", "--eta", "0.1"], "cannot change --eta, which was 0.01")]
+)
+def test_a_run_is_never_overwritten(toy, flags, cause):
+    errl.train(toy())
+    before = contents()
+    with pytest.raises(errl.RunError, match=cause):
+        errl.train(errl.parse_args(["--run-dir", "run", *flags]))
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-999], lambda data: data[:60_000] + bytes(64) + data[60_064:], None],
+    ids=["empty", "cut short", "bytes changed", "missing"],
+)
+def test_a_damaged_checkpoint_is_named_and_nothing_is_touched(toy, damage):
+    errl.train(toy())
+    path = Path("run/checkpoint.pt")
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    before = contents()
+    with pytest.raises(errl.RunError, match="checkpoint.pt is damaged or missing"):
+        resume()
+    assert contents() == before
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_names_the_file(toy):
+    errl.train(toy())
+    saved, limits = Path("run/checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
+    try:
+        with pytest.raises(errl.RunError, match="cannot write run/checkpoint.pt"):
+            resume("--total-timesteps", "5120")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Path("run/checkpoint.pt").read_bytes() == saved and not Path("run/checkpoint.tmp").exists()
+    resume()
+    assert [line["global_step"] for line in metrics()] == list(range(512, 5121, 512))
+
+
+def test_the_checkpoint_stops_growing(toy):
+    errl.train(toy())
+    size = os.path.getsize("run/checkpoint.pt")
+    resume("--total-timesteps", "16384")
+    assert os.path.getsize("run/checkpoint.pt") < 1.02 * size
+
+
+@pytest.mark.parametrize("fault, cause", [("1 / 0", "ZeroDivisionError"), ("'a'", "returned 'a'")])
+def test_a_failing_judge_stops_the_run_saved_and_a_mended_one_gets_a_warning(toy, capsys, fault, cause):
+    Path("judge.py").write_text(f"def judge(a, b): return {fault} if a.resets > 10 else a.score > b.score")
+    with pytest.raises(errl.RunError, match=cause):
+        errl.train(toy(judge="judge.py:judge"))
+    assert checkpoint()["step"] == 2560 and len(episodes()) == 16 * 13
+    Path("judge.py").write_text("def judge(a, b): return a.score > b.score")
+    resume()
+    warnings = capsys.readouterr().err
+    assert "the judge has changed" in warnings and "script has changed" not in warnings
+    assert checkpoint()["step"] == 4096
+
+
+def test_a_resume_warns_of_a_changed_script(toy, capsys, monkeypatch):
+    errl.train(toy())
+    Path("fork.py").write_text(Path(errl.__file__).read_text() + "# changed")
+    monkeypatch.setattr(errl, "__file__", "fork.py")
+    resume()
+    warnings = capsys.readouterr().err
+    assert "the script has changed" in warnings and "judge has changed" not in warnings

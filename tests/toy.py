@@ -1,0 +1,64 @@
+"""A small game behind EnvPool's interface, and helpers for reading a run."""
+
+import csv
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+
+class ToyPool:
+    """Each step shows a cue, 0 or 1. Copying it scores +1 and the other scores -1; action 2 scores nothing.
+
+    RAM holds the cue, the hits and the misses. A game lasts 12 steps or, with `quitting`, until its tenth action 2
+    or step 80.
+    Stepping a finished game, which is where EnvPool would slip in its late reset, is an error.
+    """
+
+    action_space = SimpleNamespace(n=3)
+
+    def __init__(self, seeds, reward=lambda gain: gain, quitting=False):
+        self.rng, self.reward, self.quitting = np.random.default_rng(seeds), reward, quitting
+        self.ram, self.time = np.zeros((len(seeds), 128), np.uint8), np.zeros(len(seeds), int)
+        self.over = np.ones(len(seeds), bool)
+
+    def show(self, ids):
+        self.ram[ids, 0] = self.rng.integers(2, size=len(ids))
+        return None, {"ram": self.ram[ids]}
+
+    def reset(self, ids):
+        self.ram[ids] = self.time[ids] = self.over[ids] = 0
+        return self.show(ids)
+
+    def step(self, actions, ids):
+        assert not self.over[ids].any()
+        hit, miss = actions == self.ram[ids, 0], actions == 1 - self.ram[ids, 0]
+        self.ram[ids, 1] += hit
+        self.ram[ids, 2] += miss
+        self.time[ids] += 1
+        time, passes = self.time[ids], self.time[ids] - self.ram[ids, 1] - self.ram[ids, 2]
+        self.over[ids] = (passes == 10) | (time == 80) if self.quitting else time == 12
+        screen, info = self.show(ids)
+        return screen, self.reward(hit.astype(np.float32) - miss), self.over[ids], None, info
+
+
+def episodes(run="run"):
+    with open(Path(run, "episodes.csv")) as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+
+def metrics(run="run"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} in metrics.jsonl")
+
+    return [json.loads(line, parse_constant=refuse) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoint(run="run"):
+    return torch.load(Path(run, "checkpoint.pt"), weights_only=True)
+
+
+def same_weights(a, b):
+    return all(torch.equal(a[name], b[name]) for name in a)
