@@ -90,7 +90,7 @@ class Args:
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
 
 
-PIXEL_DEFAULTS = {"learning_rate": 5e-4, "num_minibatches": 16, "rating_states": 4, "kept_states": 32}
+PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, rating_states=4, kept_states=32)
 MAY_CHANGE = "total_timesteps judge device num_threads run_dir resume track wandb_project_name wandb_entity".split()
 LIMITS = {
     "eta k_factor rating_learning_rate learning_rate clip_coef max_grad_norm": (1e-6, 1000),
@@ -321,7 +321,7 @@ def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 
 def mlp(*sizes: int, gain: float) -> nn.Sequential:
     hidden = [(layer_init(nn.Linear(i, o)), nn.ReLU()) for i, o in zip(sizes[:-2], sizes[1:-1], strict=True)]
-    return nn.Sequential(*sum(hidden, ()), layer_init(nn.Linear(*sizes[-2:]), gain))
+    return nn.Sequential(*sum(hidden, ()), layer_init(nn.Linear(sizes[-2], sizes[-1]), gain))
 
 
 def cnn(frames: int, width: int, outputs: int) -> nn.Sequential:
@@ -336,6 +336,7 @@ class Agent(nn.Module):
     def __init__(self, obs: str, num_actions: int):
         super().__init__()
         self.ram = obs == "ram"
+        self.autocast = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)  # to bfloat16
         self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
         sizes = (256, 128, 128) if self.ram else (512,)
@@ -347,7 +348,8 @@ class Agent(nn.Module):
         return torch.as_tensor(frames, device=self.normalise.mean.device)
 
     def forward(self, frames: np.ndarray) -> Tensor:
-        return self.trunk(self.normalise(self.inputs(frames)))
+        with torch.autocast("cpu", enabled=self.autocast):
+            return self.trunk(self.normalise(self.inputs(frames))).float()
 
 
 class EloCritic(nn.Module):
@@ -658,19 +660,18 @@ class Run:
                 raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
         files = {"script": __file__, "judge": args.judge.rpartition(":")[0]}
         hashes = {k: hashlib.sha256(Path(v).read_bytes()).hexdigest() if v else None for k, v in files.items()}
-        self.config = {"format_version": FORMAT_VERSION, "algorithm": "errl", "id": os.urandom(8).hex()}
-        self.checkpoint = None
+        self.id, self.checkpoint = os.urandom(8).hex(), None
         if args.resume:
             old = read_config(args.run_dir)
-            self.config["id"] = old["id"]
             if old["hashes"]["script"] != hashes["script"]:
                 warn("the script has changed since this run last started")
             if (old["args"].judge, old["hashes"]["judge"]) != (args.judge, hashes["judge"]):
                 warn("the judge has changed since this run last started")
-            self.checkpoint = self.read_checkpoint()
+            self.id, self.checkpoint = old["id"], self.read_checkpoint()
         versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
-        self.config |= {"args": asdict(args), "hashes": hashes, "versions": versions}
-        write(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
+        config = {"format_version": FORMAT_VERSION, "algorithm": "errl", "id": self.id, "args": asdict(args)}
+        config |= {"hashes": hashes, "versions": versions}
+        write(self.dir / "config.json", json.dumps(config, indent=2).encode())
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         path = self.dir / "checkpoint.pt"
@@ -763,8 +764,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
     run.attach(agent=agent, optimizer=optimizer, rater=rater)
     if args.track:
         with blame("--track"):
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": run.dir.name}
-            tracker = wandb.init(**names, id=run.config["id"], resume="allow", config=asdict(args), dir=run.dir)
+            place = args.wandb_entity, args.wandb_project_name, run.dir
+            tracker = wandb.init(*place, id=run.id, name=run.dir.name, resume="allow", config=asdict(args))
 
     print(f"run folder: {run.dir}", file=sys.stderr)
     bar = tqdm(total=max(args.total_timesteps, run.step), initial=run.step, unit="step", unit_scale=True)
@@ -804,7 +805,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """The flags, over the defaults for the kind of observation or, on a resume, over the run's own settings."""
     args = tyro.cli(Args, args=argv)
     if not args.resume:
-        return tyro.cli(Args, args=argv, default=replace(Args(), **PIXEL_DEFAULTS)) if args.obs == "pixels" else args
+        return tyro.cli(Args, args=argv, default=PIXEL_DEFAULTS) if args.obs == "pixels" else args
     stored = read_config(args.run_dir)["args"]
     args = checked(tyro.cli(Args, args=argv, default=stored))
     for name, value in asdict(stored).items():

@@ -50,7 +50,7 @@ def test_the_defaults_are_the_papers_and_a_flag_beats_a_pixel_default():
     args = errl.parse_args([])
     assert (args.eta, args.k_factor, args.gamma, args.max_episode_steps, args.obs) == (0.01, 0.04, 0.99, 5000, "ram")
     args = errl.parse_args(["--obs", "pixels", "--kept-states", "128"])
-    assert (args.kept_states, args.learning_rate) == (128, errl.PIXEL_DEFAULTS["learning_rate"])
+    assert (args.kept_states, args.learning_rate) == (128, errl.PIXEL_DEFAULTS.learning_rate)
 
 
 def tracked(**variables):
