@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 import preference_ucb_theory as theory
 
 RESULTS = Path(__file__).parent / "results"
-FAMILIES = "hard", "hard-transition"
+FAMILIES = [("hard", 1.0), ("hard", 0.15), ("hard-transition", 0.15)]  # and the scale of the radii
 ROUNDS = 16_000
 
 
@@ -42,15 +42,15 @@ def table_rows() -> Iterator[dict[str, Any]]:
 
 
 def hard_rows() -> Iterator[dict[str, Any]]:
-    for family, d, halvings in itertools.product(FAMILIES, range(1, 6), range(6)):
+    for (family, scale), d, halvings in itertools.product(FAMILIES, range(1, 6), range(6)):
         gap = 1 / (4 * d) / 2**halvings
-        args = theory.checked(theory.Args(family, dimension=d, gap=gap, episodes=ROUNDS, num_seeds=20))
+        args = theory.checked(theory.Args(family, scale=scale, dimension=d, gap=gap, episodes=ROUNDS, num_seeds=20))
         curves = theory.report(args, theory.load_instance(args))[1]["pbop"]
         at = {
             f"regret_{k}": curves["mean_regret"][curves["round"] == k].item()
             for k in (400, 800, 2000, 4000, 8000, ROUNDS)
         }
-        yield {"family": family, "dimension": d, "gap": gap} | at
+        yield {"family": f"{family}, scale {scale:g}", "dimension": d, "gap": gap} | at
 
 
 def table() -> None:
@@ -67,15 +67,15 @@ def figure() -> None:
         rows = list(csv.DictReader(file))
     k = np.array([int(name.removeprefix("regret_")) for name in rows[0] if name.startswith("regret_")])
     d = np.unique([int(row["dimension"]) for row in rows])
-    picture = Figure(figsize=(9, 4), layout="constrained")
+    picture = Figure(figsize=(10, 4.6), layout="constrained")
     by_rounds, by_dimension = picture.subplots(1, 2, sharey=True)
-    for colour, family in enumerate(FAMILIES):
+    for colour, family in enumerate(dict.fromkeys(row["family"] for row in rows)):
         regret = np.array([[float(row[f"regret_{n}"]) for n in k] for row in rows if row["family"] == family])
         worst = regret.reshape(len(d), -1, len(k)).max(1)  # a lower bound is about the worst instance of a family
         for axes, x, y in (by_rounds, k, worst[2]), (by_dimension, d, worst[:, -1]):
             slope = np.polyfit(np.log(x), np.log(y), 1)[0]
             axes.loglog(x, y, f"C{colour}o-", label=f"{family}: slope {slope:.2f}")
-        if family == "hard":
+        if colour == 0:
             rate = worst[2, 0] * np.sqrt(k / k[0])
             by_rounds.plot(k, rate * np.log(k) / np.log(k[0]), "k--", label="upper bound's rate, √K log K")
             by_rounds.plot(k, rate, "k:", label="lower bound's rate, √K")
@@ -85,7 +85,7 @@ def figure() -> None:
     for axes, x in (by_rounds, k), (by_dimension, d):
         axes.set_xticks(x, [f"{n:,}" for n in x])
         axes.set_xticks([], minor=True)
-        axes.legend()
+        axes.legend(fontsize="small")
     picture.savefig(RESULTS / "theory_hard.png", dpi=100)
 
 
