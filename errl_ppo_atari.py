@@ -90,24 +90,33 @@ class Args:
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
 
 
+ALGORITHM = "errl"
 PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, rating_states=4, kept_states=32)
-MAY_CHANGE = "total_timesteps judge device num_threads run_dir resume track wandb_project_name wandb_entity".split()
-LIMITS = {
-    "eta k_factor rating_learning_rate learning_rate clip_coef max_grad_norm": (1e-6, 1000),
-    "smoothness sparsity ent_coef vf_coef num_threads": (0, 1000),
-    "gamma rating_average": (0, 0.9999),
-    "gae_lambda": (0, 1),
-    "seed": (0, 2**63),
-    "total_timesteps": (1, 10**12),
-    "max_episode_steps": (1, 10**6),
-    "num_envs num_steps num_minibatches update_epochs rating_passes": (1, 10**4),
+METHOD_LIMITS = {
+    "eta k_factor rating_learning_rate": (1e-6, 1000),
+    "smoothness sparsity": (0, 1000),
+    "rating_average": (0, 0.9999),
+    "rating_passes": (1, 10**4),
     "rating_states kept_states": (3, 10**4),
     "rating_games replay_games": (8, 10**5),
 }
 ACTION_PENALTY = 4.0
+FIRST_RATING = 8  # games finished before the first rating pass
+
+LIMITS = METHOD_LIMITS | {
+    "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
+    "ent_coef vf_coef num_threads": (0, 1000),
+    "gamma": (0, 0.9999),
+    "gae_lambda": (0, 1),
+    "seed": (0, 2**63),
+    "total_timesteps": (1, 10**12),
+    "max_episode_steps": (1, 10**6),
+    "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
+}
+MAY_CHANGE = "total_timesteps judge device num_threads run_dir resume track wandb_project_name wandb_entity".split()
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
-FIRST_RATING = 8  # games finished before the first rating pass
+WARN_AFTER = 8  # finished games
 
 
 class RunError(Exception):
@@ -130,7 +139,7 @@ def warn(message: str) -> None:
 
 
 def checked(args: Args) -> Args:
-    """Refuse settings that cannot work, and spell out the game, the judge and the run folder."""
+    """Refuse settings that cannot work, and spell out the game and the run folder."""
     for names, (low, high) in LIMITS.items():
         for name in names.split():
             if not low <= getattr(args, name) <= high:
@@ -142,19 +151,17 @@ def checked(args: Args) -> Args:
         raise RunError(f"--env-id {args.env_id} is not one of EnvPool's Atari games; the nearest is {nearest}")
     if args.hide_score and env_id not in SCORE_AT:
         raise RunError(f"--hide-score knows where the score is only in {', '.join(SCORE_AT)}")
-    judge = PAPER_JUDGES.get(env_id, "score") if args.judge == "auto" else args.judge
-    file, _, function = judge.rpartition(":")
-    judge = f"{Path(file).expanduser().resolve()}:{function}" if file else judge.replace("_", "-")
-    run_dir = args.run_dir or f"runs/{env_id}__errl__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    return replace(args, env_id=env_id, judge=judge, run_dir=os.path.expanduser(run_dir))
+    name = f"{env_id}__{ALGORITHM}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    return checked_method(replace(args, env_id=env_id, run_dir=os.path.expanduser(args.run_dir or f"runs/{name}")))
 
 
-# ---- Judges: 1 if game a is better, 0 if b is, 0.5 for a draw, None for "cannot say" ----
+def checked_method(args: Args) -> Args:
+    return replace(args, judge=judge_name(args))
 
 
 @dataclass
 class Game:
-    """What a judge sees. To replay it, seed one environment, reset it `resets` times and feed it `inputs`."""
+    """A game's record. To replay it, seed one environment, reset it `resets` times and feed it `inputs`."""
 
     score: float
     length: int
@@ -166,6 +173,8 @@ class Game:
     resets: int
     inputs: np.ndarray  # a row for each step: its action or, with sticky actions, that of each of its four frames
 
+
+# ---- Judges: 1 if game a is better, 0 if b is, 0.5 for a draw, None for "cannot say" ----
 
 Judge = Callable[[Game, Game], float | None]
 
@@ -186,6 +195,13 @@ JUDGES = {
 }
 JUDGES["sudden-death"] = JUDGES["normal"]  # and Atari.step ends the game at a score of -5
 PAPER_JUDGES = {"Pong-v5": "normal", "SpaceInvaders-v5": "space-invaders", "BeamRider-v5": "beam-rider"}
+
+
+def judge_name(args: Args) -> str:
+    """The rule's own name, or the file's full path, so that a resume finds it from any folder."""
+    judge = PAPER_JUDGES.get(args.env_id, "score") if args.judge == "auto" else args.judge
+    file, _, function = judge.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{function}" if file else judge.replace("_", "-")
 
 
 def load_judge(name: str) -> Judge:
@@ -247,7 +263,7 @@ class Atari:
         self.pool = make_pool(args, self.seeds)
         self.num_actions = int(self.pool.action_space.n)
         self.frames = np.zeros((n, 2, 128) if args.obs == "ram" else (n, 4, 84, 84), np.uint8)  # the actor's view
-        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])  # G's
+        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])
         self.score, self.resets, self.held = np.zeros(n), np.zeros(n, int), np.zeros(n, np.int32)
         self.rewards, self.actions = np.zeros((n, cap), np.float32), np.zeros((n, cap), np.int8)
         self.inputs = np.zeros((n, cap, 4 if args.sticky_actions else 1), np.int8)
@@ -403,53 +419,63 @@ def actor_reward(before: Tensor, after: Tensor) -> Tensor:
     return (0.15 * change / (change.square().mean().sqrt() + 1e-12)).clamp(-1, 1)
 
 
-# ---- Playing and rating ----
+# ---- Playing ----
+
+
+@dataclass
+class Stretch:
+    """The part of one game that lies in a rollout."""
+
+    env: int
+    rows: np.ndarray
+    game: Game  # from its first step, which may lie in an earlier rollout
+    over: bool
 
 
 @dataclass
 class Rollout:
-    frames: np.ndarray  # a row for each step, then for each final state and each state that play stopped in
+    frames: np.ndarray  # a row for each step, then for each state that play stopped in and each final state
     states: np.ndarray
     after: np.ndarray  # (steps, envs): the row that each step led to
     actions: np.ndarray
     ended: np.ndarray
     cut: np.ndarray
-    finished: list[tuple[int, Game, np.ndarray]]  # steps into the rollout, the game, its kept states
+    stretches: list[Stretch]  # in the order of their last steps
 
 
 @torch.no_grad()
-def play(envs: Atari, agent: Agent, kept: np.ndarray, num_steps: int, rng: np.random.Generator) -> Rollout:
-    """Step every game. `kept` holds each one's first state, its last, and a uniform sample of those between."""
-    n = len(kept)
+def play(envs: Atari, agent: Agent, num_steps: int, rng: np.random.Generator) -> Rollout:
+    n = len(envs.ids)
     after = np.arange(n, (num_steps + 1) * n).reshape(num_steps, n)
-    frames, states, record, final_frames, final_states = [], [], [], [], []
-    finished: list[tuple[int, Game, np.ndarray]] = []
+    frames, states, record, final_frames, final_states, stretches = [], [], [], [], [], []
+    first_row, final_row = np.arange(n), (num_steps + 1) * n
     for t in range(num_steps):
         frames.append(envs.frames.copy())
         states.append(envs.states.copy())
-        now = envs.states["time"]
-        take = rng.random(kept.shape) * now[:, None] < 1  # a reservoir: state t takes each slot with chance 1 / t
-        take[:, 0] = now == 0
-        kept[take] = envs.states[take.nonzero()[0]]
         logits = agent.actor(agent(envs.frames)).cpu().numpy()
         actions = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # a draw from the softmax
         ended, cut = envs.step(actions)
         record.append((actions, ended, cut))
+        for i in envs.ids[ended | cut | (t == num_steps - 1)].tolist():
+            rows = np.arange(first_row[i], (t + 1) * n, n)
+            stretches.append(Stretch(i, rows, envs.game(i, cut[i]), bool(ended[i] | cut[i])))
         if len(over := envs.ids[ended | cut]):
             final_frames.append(envs.frames[over])
             final_states.append(envs.states[over])
-            kept[over, 1] = envs.states[over]
-            after[t, over] = (num_steps + 1) * n + len(finished) + np.arange(len(over))
-            finished += [((t + 1) * n, envs.game(i, cut[i]), kept[i].copy()) for i in over]
+            first_row[over], after[t, over] = after[t, over], final_row + np.arange(len(over))
+            final_row += len(over)
             envs.reset(over)
-    rows = np.concatenate([*frames, envs.frames, *final_frames]), np.concatenate([*states, envs.states, *final_states])
+    seen = np.concatenate([*frames, envs.frames, *final_frames]), np.concatenate([*states, envs.states, *final_states])
     actions, ended, cut = map(np.stack, zip(*record, strict=True))
-    return Rollout(*rows, after, actions, ended, cut, finished)
+    return Rollout(*seen, after, actions, ended, cut, stretches)
 
 
 def in_batches(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
     with torch.no_grad():
         return torch.cat([function(rows[i : i + 512]) for i in range(0, len(rows), 512)])
+
+
+# ---- Rating ----
 
 
 class Rater:
@@ -461,10 +487,23 @@ class Rater:
         self.average = copy.deepcopy(self.critic)
         self.average.normalise = self.critic.normalise
         self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
+        self.kept = np.zeros((args.num_envs, args.kept_states), self.dtype)  # of the games in play
         self.replay: deque[tuple[Game, np.ndarray]] = deque(maxlen=args.replay_games)
         self.waiting: list[tuple[Game, np.ndarray]] = []
         self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, rating gap and score gap
         self.questions = self.decided = 0
+
+    def keep(self, rollout: Rollout, rng: np.random.Generator) -> Iterator[tuple[Game, np.ndarray]]:
+        """Each game that finished, with its first state, its last, and a uniform sample of those between."""
+        for stretch in rollout.stretches:
+            kept, length = self.kept[stretch.env], stretch.game.length
+            times = rng.integers(min(1, length - 1), length, len(kept))
+            times[0] = 0
+            new = times >= length - len(stretch.rows)  # a slot that draws an earlier time keeps its earlier state
+            kept[new] = rollout.states[stretch.rows[times[new] - length]]
+            kept[1] = rollout.states[rollout.after.flat[stretch.rows[-1]]]
+            if stretch.over:
+                yield stretch.game, kept.copy()
 
     def add(self, finished: list[tuple[Game, np.ndarray]]) -> None:
         """Games join the replay in twos, once G has been tested on them."""
@@ -527,7 +566,7 @@ class Rater:
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
         self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
-        self.add([(game, kept) for _, game, kept in rollout.finished])
+        self.add(list(self.keep(rollout, rng)))
         if len(self.replay) < FIRST_RATING:
             return {}
         for _ in range(self.args.rating_passes):
@@ -535,6 +574,11 @@ class Rater:
         for slow, fast in zip(self.average.parameters(), self.critic.parameters(), strict=True):
             slow.data.lerp_(fast.data, 1 - self.args.rating_average)
         return metrics | soundness(np.array(self.held_out).reshape(-1, 3)) | {"elo/questions": self.questions}
+
+    def waits_for(self) -> str:
+        if len(self.replay) < FIRST_RATING:
+            return f"rating starts once {FIRST_RATING} games have finished"
+        return "" if self.decided else "the judge has only drawn or passed so far"
 
     def rewards(self, rollout: Rollout) -> Tensor:
         g = in_batches(self.average, rollout.states)
@@ -635,7 +679,7 @@ def write(path: Path, data: bytes, append: bool = False) -> None:
 def read_config(run_dir: str) -> dict[str, Any]:
     with blame(f"no run to resume in --run-dir '{run_dir}'"):
         config = json.loads(Path(run_dir, "config.json").expanduser().read_bytes())
-        if config["format_version"] > FORMAT_VERSION or config["algorithm"] != "errl":
+        if config["format_version"] > FORMAT_VERSION or config["algorithm"] != ALGORITHM:
             raise ValueError("another script or a later release wrote it")
         return config | {"args": Args(**config["args"])}
 
@@ -669,7 +713,7 @@ class Run:
                 warn("the judge has changed since this run last started")
             self.id, self.checkpoint = old["id"], self.read_checkpoint()
         versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
-        config = {"format_version": FORMAT_VERSION, "algorithm": "errl", "id": self.id, "args": asdict(args)}
+        config = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM, "id": self.id, "args": asdict(args)}
         config |= {"hashes": hashes, "versions": versions}
         write(self.dir / "config.json", json.dumps(config, indent=2).encode())
 
@@ -709,11 +753,13 @@ class Run:
         self.sizes[name] += len(data)
 
     def log_games(self, rollout: Rollout, seconds: float) -> None:
-        rows = [f"{self.step + t},{seconds:.2f},{g.score:.0f},{g.length},{g.cut:d}\n" for t, g, _ in rollout.finished]
+        n = rollout.after.shape[1]
+        finished = [(self.step + (s.rows[-1] // n + 1) * n, s.game) for s in rollout.stretches if s.over]
+        rows = [f"{step},{seconds:.2f},{game.score:.0f},{game.length},{game.cut:d}\n" for step, game in finished]
         self.append("episodes.csv", "".join(rows).encode())
-        self.recent += [(game.score, game.length, game.cut) for _, game, _ in rollout.finished]
+        self.recent += [(game.score, game.length, game.cut) for _, game in finished]
         self.step, self.seconds = self.step + rollout.after.size, seconds
-        if len(self.recent) >= FIRST_RATING and all(cut for _, _, cut in self.recent):
+        if len(self.recent) >= WARN_AFTER and all(cut for _, _, cut in self.recent):
             self.warn_once("every recent game hit the cap, so all have one length: consider --max-episode-steps")
 
     def log_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -758,10 +804,10 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
     torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
     torch.set_flush_denormal(True)  # weights that the penalties drive to zero would slow the CPU
     envs = Atari(args, rng)
-    kept = np.zeros((args.num_envs, args.kept_states), envs.states.dtype)
-    agent, rater = Agent(args.obs, envs.num_actions).to(device), Rater(args, judge, envs, device)
+    agent = Agent(args.obs, envs.num_actions).to(device)
+    learner = Rater(args, judge, envs, device)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    run.attach(agent=agent, optimizer=optimizer, rater=rater)
+    run.attach(agent=agent, optimizer=optimizer, learner=learner)
     if args.track:
         with blame("--track"):
             place = args.wandb_entity, args.wandb_project_name, run.dir
@@ -774,13 +820,13 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
         while run.step < args.total_timesteps and not stopping():
             learning_rate = args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps)
             optimizer.param_groups[0]["lr"] = learning_rate
-            rollout = play(envs, agent, kept, args.num_steps, rng)
+            rollout = play(envs, agent, args.num_steps, rng)
             run.log_games(rollout, time.monotonic() - started)
-            metrics = rater.update(rollout, rng)
-            if rater.decided:
-                metrics |= ppo_update(args, agent, optimizer, rollout, rater.rewards(rollout))
-            elif len(rater.replay) >= FIRST_RATING:
-                run.warn_once("the judge has only drawn or passed so far; the actor waits until it prefers a game")
+            metrics = learner.update(rollout, rng)
+            if not learner.waits_for():
+                metrics |= ppo_update(args, agent, optimizer, rollout, learner.rewards(rollout))
+            elif len(run.recent) >= WARN_AFTER:
+                run.warn_once(f"the actor is untrained: {learner.waits_for()}")
             agent.normalise.update(agent.inputs(rollout.frames[::7]))
             metrics = run.log_metrics(metrics | {"charts/learning_rate": learning_rate})
             if args.track:
@@ -796,8 +842,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
         run.lock.release()
         if args.track:
             tracker.finish()
-    if len(rater.replay) < FIRST_RATING:
-        warn(f"the actor is untrained: rating starts once {FIRST_RATING} games have finished")
+    if learner.waits_for():
+        run.warn_once(f"the actor is untrained: {learner.waits_for()}")
     return agent
 
 

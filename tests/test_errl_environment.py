@@ -19,8 +19,11 @@ def start(**settings):
 
 def rollout_of(envs, steps):
     torch.manual_seed(0)
-    kept = np.zeros((len(envs.ids), 16), envs.states.dtype)
-    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), kept, steps, np.random.default_rng(0))
+    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), steps, np.random.default_rng(0))
+
+
+def finished(rollout):
+    return [stretch.game for stretch in rollout.stretches if stretch.over]
 
 
 def gymnasium_at(env_id, ram):
@@ -43,7 +46,7 @@ def gymnasium_at(env_id, ram):
 def test_a_whole_game_matches_ale_py(env_id, sticky):
     envs = start(env_id=env_id, num_envs=1, sticky_actions=sticky, seed=4)
     rollout = rollout_of(envs, 1300)
-    _, game, _ = rollout.finished[0]
+    game = finished(rollout)[0]
     ram = rollout.states["frame"][[0, *rollout.after[: game.length, 0]]]
     env, rewards, over = gymnasium_at(env_id, ram[0]), [], False
     for t, inputs in enumerate(game.inputs):
@@ -61,19 +64,19 @@ def test_a_whole_game_matches_ale_py(env_id, sticky):
 @pytest.mark.parametrize("sticky", [False, True])
 def test_every_game_replays_from_its_record(sticky):
     envs = start(max_episode_steps=120, sticky_actions=sticky)
-    finished = rollout_of(envs, 360).finished
-    assert [game.resets for _, game, _ in finished] == [1, 1, 2, 2, 3, 3]
-    for _, game, kept in finished:
+    rollout = rollout_of(envs, 360)
+    assert [game.resets for game in finished(rollout)] == [1, 1, 2, 2, 3, 3]
+    for game, last in zip(finished(rollout), rollout.states[rollout.after[rollout.cut]], strict=True):
         pool = errl.make_pool(envs.args, [game.env_seed])
         for _ in range(game.resets):
             pool.reset()
         steps = [pool.step(np.array([action], np.int32)) for action in game.inputs.ravel()]
-        assert (steps[-1][4]["ram"][0] == kept[1]["frame"]).all()
+        assert (steps[-1][4]["ram"][0] == last["frame"]).all()
         assert sum(step[1][0] for step in steps) == game.score
 
 
 def test_a_sticky_frame_repeats_the_one_before_a_quarter_of_the_time():
-    games = [game for _, game, _ in rollout_of(start(max_episode_steps=700, sticky_actions=True), 700).finished]
+    games = finished(rollout_of(start(max_episode_steps=700, sticky_actions=True), 700))
     chosen = np.concatenate([game.actions.repeat(4)[1:] for game in games])
     previous = np.concatenate([game.inputs.ravel()[:-1] for game in games])
     done = np.concatenate([game.inputs.ravel()[1:] for game in games])
@@ -83,32 +86,46 @@ def test_a_sticky_frame_repeats_the_one_before_a_quarter_of_the_time():
 
 def test_a_cut_game_counts_once_with_its_own_score_and_last_state():
     rollout = rollout_of(start(max_episode_steps=150), 460)
-    assert rollout.cut.sum() == len(rollout.finished) == 6 and not rollout.ended.any()
+    assert rollout.cut.sum() == len(finished(rollout)) == 6 and not rollout.ended.any()
     last = rollout.states[rollout.after[rollout.cut]]
-    for (_, game, kept), state in zip(rollout.finished, last, strict=True):
-        assert game.cut and game.length == state["time"] == 150 and kept[1] == state
+    for game, state in zip(finished(rollout), last, strict=True):
+        assert game.cut and game.length == state["time"] == 150
         assert game.score == int(state["frame"][14]) - int(state["frame"][13])
-    assert sum(game.score for _, game, _ in rollout.finished) < 0
+    assert sum(game.score for game in finished(rollout)) < 0
 
 
 def test_no_step_joins_two_games():
     rollout = rollout_of(start(env_id="Breakout-v5"), 900)
     before, after = rollout.states[: rollout.after.size], rollout.states[rollout.after.ravel()]
-    assert len(rollout.finished) >= 4 and (after["time"] == before["time"] + 1).all()
+    assert len(finished(rollout)) >= 4 and (after["time"] == before["time"] + 1).all()
     assert (after["frame"][:, 57] <= before["frame"][:, 57]).all()  # lives never come back
-    assert sum(game.length for _, game, _ in rollout.finished) + after["time"][-2:].sum() == 1800
+    assert sum(game.length for game in finished(rollout)) + after["time"][-2:].sum() == 1800
 
 
-def test_kept_states_are_the_first_the_last_and_a_uniform_sample_between(toy):
+def test_stretches_share_out_a_rollout_and_match_their_games(toy):
+    envs = errl.Atari(toy(), np.random.default_rng(0))
+    for rollout in [rollout_of(envs, steps) for steps in (5, 7, 30)]:
+        assert sorted(np.concatenate([s.rows for s in rollout.stretches])) == list(range(rollout.after.size))
+        for s in rollout.stretches:
+            assert rollout.states["time"][s.rows].tolist() == list(range(s.game.length - len(s.rows), s.game.length))
+            assert (rollout.actions.flat[s.rows] == s.game.actions[-len(s.rows) :]).all()
+            assert s.over == (s.game.length == 12) and (s.rows % 16 == s.env).all()
+
+
+@pytest.mark.parametrize("steps", [5, 30])
+def test_kept_states_are_the_first_the_last_and_a_uniform_sample_between(toy, steps):
+    rng = np.random.default_rng(0)
+    envs = errl.Atari(toy(), rng)
+    rater = errl.Rater(toy(), None, envs, "cpu")
     times = np.array(
-        [kept["time"] for _, _, kept in rollout_of(errl.Atari(toy(), np.random.default_rng(0)), 600).finished]
+        [kept["time"] for _ in range(600 // steps) for _, kept in rater.keep(rollout_of(envs, steps), rng)]
     )
     assert (times[:, 0] == 0).all() and (times[:, 1] == 12).all()
     assert np.bincount(times[:, 2:].ravel()) / times[:, 2:].size == pytest.approx([0] + [1 / 11] * 11, abs=0.01)
 
 
 def test_sudden_death_ends_a_game_five_points_behind():
-    games = [game for _, game, _ in rollout_of(start(judge="sudden-death"), 700).finished]
+    games = finished(rollout_of(start(judge="sudden-death"), 700))
     assert len(games) >= 3
     for game in games:
         assert game.score == -5 and not game.cut and game.rewards[:-1].cumsum().min() == -4

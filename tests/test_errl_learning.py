@@ -61,7 +61,7 @@ def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch):
     errl.train(toy(judge="score", run_dir="c"))
     a, b, c = map(checkpoint, "abc")
     assert episodes("a")[0]["score"] != episodes("b")[0]["score"]
-    assert same_weights(a["agent"], b["agent"]) and same_weights(a["rater"]["critic"], b["rater"]["critic"])
+    assert same_weights(a["agent"], b["agent"]) and same_weights(a["learner"]["critic"], b["learner"]["critic"])
     assert not same_weights(a["agent"], c["agent"])
 
 
@@ -80,7 +80,7 @@ def test_a_judge_with_no_opinion_gets_a_warning_and_no_nan(toy, capsys, verdict)
     agent = errl.train(toy(judge=judge_file(verdict)))
     assert capsys.readouterr().err.count("the judge has only drawn or passed") == 1
     assert metrics()[-1].get("elo/draws") == (1 if verdict == "0.5" else None)
-    assert all(weight.isfinite().all() for weight in [*agent.parameters(), *checkpoint()["rater"]["critic"].values()])
+    assert all(weight.isfinite().all() for weight in [*agent.parameters(), *checkpoint()["learner"]["critic"].values()])
 
 
 @pytest.mark.parametrize("cap, warned", [(1, True), (11, True), (12, False)])

@@ -43,9 +43,9 @@ def test_a_resume_restores_everything_and_can_extend_the_run(toy):
     resume()
     after = checkpoint()
     assert same_weights(before["agent"], after["agent"])
-    assert all(same_weights(before["rater"][part], after["rater"][part]) for part in ("critic", "average"))
+    assert all(same_weights(before["learner"][part], after["learner"][part]) for part in ("critic", "average"))
     assert same_weights(before["optimizer"]["state"][0], after["optimizer"]["state"][0])
-    assert str(before["rater"]) == str(after["rater"]) and episodes() == rows
+    assert str(before["learner"]) == str(after["learner"]) and episodes() == rows
     resume("--total-timesteps", "5120")
     assert episodes()[: len(rows)] == rows and [line["global_step"] for line in metrics()] == list(
         range(512, 5121, 512)
