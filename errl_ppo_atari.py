@@ -70,7 +70,7 @@ class Args:
     rating_games: int = 256  # games drawn for a pass: the paper's N
     rating_states: int = 8  # states drawn from each of them
     rating_learning_rate: float = 1e-3  # AdamW's, for G
-    smoothness: float = 2.2  # weight of the penalty on G's change from one frame to the next
+    smoothness: float = 4.0  # weight of the penalty on G's change from one frame to the next
     sparsity: float = 6e-4  # weight of the penalty on each input that G uses
     rating_average: float = 0.9  # the actor follows a moving average of G, which decays by this each iteration
     replay_games: int = 512  # finished games kept
@@ -101,6 +101,7 @@ METHOD_LIMITS = {
     "rating_games replay_games": (8, 10**5),
 }
 ACTION_PENALTY = 4.0
+JUMP = 0.03  # a change in G much above this is cheap for its size
 FIRST_RATING = 8  # games finished before the first rating pass
 
 LIMITS = METHOD_LIMITS | {
@@ -413,6 +414,11 @@ def elo_loss(g: Tensor, result: Tensor, expected: Tensor, length: Tensor, k: flo
     return (length * error**2 / 2).mean()
 
 
+def roughness(change: Tensor) -> Tensor:
+    """Concave, so that one jump when something happens costs less than a drift, which would pay the actor to stall."""
+    return (JUMP * (change.abs() / JUMP).log1p()).mean()
+
+
 def actor_reward(before: Tensor, after: Tensor) -> Tensor:
     """G's change, at a fixed scale. It is not centred: the mean is what a judge's taste for length comes to."""
     change = after[..., 0] - before[..., 0] + 0.1 * after[..., 1]  # in a difference, the action's part would cancel
@@ -488,10 +494,10 @@ class Rater:
         self.average.normalise = self.critic.normalise
         self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
         self.kept = np.zeros((args.num_envs, args.kept_states), self.dtype)  # of the games in play
-        self.replay: deque[tuple[Game, np.ndarray]] = deque(maxlen=args.replay_games)
+        self.replay: list[tuple[Game, np.ndarray]] = []
         self.waiting: list[tuple[Game, np.ndarray]] = []
         self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, rating gap and score gap
-        self.questions = self.decided = 0
+        self.games = self.questions = self.decided = 0
 
     def keep(self, rollout: Rollout, rng: np.random.Generator) -> Iterator[tuple[Game, np.ndarray]]:
         """Each game that finished, with its first state, its last, and a uniform sample of those between."""
@@ -505,7 +511,7 @@ class Rater:
             if stretch.over:
                 yield stretch.game, kept.copy()
 
-    def add(self, finished: list[tuple[Game, np.ndarray]]) -> None:
+    def add(self, finished: list[tuple[Game, np.ndarray]], rng: np.random.Generator) -> None:
         """Games join the replay in twos, once G has been tested on them."""
         self.waiting += finished
         while len(self.waiting) >= 2:
@@ -516,8 +522,17 @@ class Rater:
                 whole = game_rating(g, g.new_tensor([[a.length], [b.length]]), self.args.gamma)[:, 0]
                 ratings = whole if self.args.rating == "game" else g[:, 2:].mean(1)
                 self.held_out.append([verdict, (ratings[0] - ratings[1]).item(), a.score - b.score])
-            self.replay += self.waiting[:2]
-            del self.waiting[:2]
+            self.store(self.waiting.pop(0), rng)
+            self.store(self.waiting.pop(0), rng)
+
+    def store(self, game: tuple[Game, np.ndarray], rng: np.random.Generator) -> None:
+        """Half the replay is the newest games. Half is a sample of all before, so G recalls what it took to improve."""
+        self.replay.append(game)
+        self.games += 1
+        if len(self.replay) > self.args.replay_games:
+            older = self.replay.pop(half := self.args.replay_games // 2)
+            if (slot := rng.integers(self.games - len(self.replay) + half)) < half:
+                self.replay[slot] = older
 
     def rating_pass(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
         """Algorithm 1, lines 4 to 9."""
@@ -559,14 +574,13 @@ class Rater:
         """Many a G fits the verdicts. Prefer one that holds still until something happens, and reads few inputs."""
         steps = rng.integers(rollout.after.size, size=parts.numel() // 8)
         before, after = self.critic(rollout.states[np.stack([steps, rollout.after.ravel()[steps]])])[..., 0]
-        roughness = (after - before).abs().mean()
         inputs_used = self.critic.head.get_parameter("0.weight").norm(dim=0).sum()
-        of_action = parts[..., 1].square().mean()  # habits that merely go with good games would become rewards
-        return self.args.smoothness * roughness + self.args.sparsity * inputs_used + ACTION_PENALTY * of_action
+        of_action = ACTION_PENALTY * parts[..., 1].square().mean()  # or habits that go with good games become rewards
+        return self.args.smoothness * roughness(after - before) + self.args.sparsity * inputs_used + of_action
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
         self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
-        self.add(list(self.keep(rollout, rng)))
+        self.add(list(self.keep(rollout, rng)), rng)
         if len(self.replay) < FIRST_RATING:
             return {}
         for _ in range(self.args.rating_passes):
@@ -591,14 +605,14 @@ class Rater:
         ]
         return {name: getattr(self, name).state_dict() for name in ("critic", "average", "optimizer")} | {
             "games": [(game, torch.from_numpy(kept.view(np.uint8))) for game, kept in games],
-            "counts": (len(self.replay), self.questions, self.decided),
+            "counts": (len(self.replay), self.games, self.questions, self.decided),
             "held_out": list(self.held_out),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in "critic", "average", "optimizer":
             getattr(self, name).load_state_dict(saved[name])
-        in_replay, self.questions, self.decided = saved["counts"]
+        in_replay, self.games, self.questions, self.decided = saved["counts"]
         for i, (game, kept) in enumerate(saved["games"]):
             fields: dict[str, Any] = {k: v.numpy() if isinstance(v, Tensor) else v for k, v in game.items()}
             (self.replay if i < in_replay else self.waiting).append((Game(**fields), kept.numpy().view(self.dtype)))

@@ -57,6 +57,22 @@ def test_the_rating_pass_follows_the_bradley_terry_gradient():
     assert torch.allclose(elo, likelihood)
 
 
+def test_roughness_worked_and_lower_for_a_jump_than_for_a_drift():
+    assert errl.roughness(T([0.03, -0.09])).item() == approx(0.03 * (math.log(2) + math.log(4)) / 2)
+    assert errl.roughness(T([0.3] + [0.0] * 99)) < errl.roughness(T([0.003] * 100)) / 3
+
+
+def test_the_replay_holds_the_newest_games_and_a_uniform_sample_of_the_rest(toy):
+    rng, held = np.random.default_rng(0), []
+    rater = errl.Rater(toy(replay_games=9), None, errl.Atari(toy(), rng), "cpu")
+    for _ in range(2000):
+        rater.replay, rater.games = [], 0
+        for game in range(25):
+            rater.store(game, rng)
+        held += set(rater.replay)
+    assert np.bincount(held) / 2000 == approx([4 / 20] * 20 + [1] * 5, abs=0.03)
+
+
 def test_actor_reward_worked_and_free_of_scale():
     before, after = T([[1.0, 5], [2, 5]]), T([[4.0, 0], [2, -40]])  # changes of 3 and -4
     wanted = approx([0.15 * 3 / 12.5**0.5, 0.15 * -4 / 12.5**0.5])

@@ -1,28 +1,13 @@
 """Short seeded runs on the toy game: the agent does what its judge likes, and knows nothing else."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from toy import ToyPool, checkpoint, episodes, metrics, same_weights
+from toy import ToyPool, checkpoint, episodes, judge_file, metrics, prefers, recent, same_weights
 
 import errl_ppo_atari as errl
 
 SHORT_GAMES = {"smoothness": 0.1, "total_timesteps": 30_000}  # the default penalty is sized for hundreds of steps
-
-
-def judge_file(body):
-    Path("judge.py").write_text(f"def judge(a, b):\n    return {body}\n")
-    return "judge.py:judge"
-
-
-def prefers(rank):
-    return judge_file(f"0.5 + ((({rank})(a) > ({rank})(b)) * 1 - (({rank})(a) < ({rank})(b))) / 2")
-
-
-def recent(column):
-    return np.mean([row[column] for row in episodes()[-100:]])
 
 
 @pytest.mark.parametrize("rating", ["state", "game"])

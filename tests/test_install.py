@@ -38,8 +38,9 @@ def test_the_installed_commands_train(source):
     )
 
     env = os.environ | {"PYTHONPATH": "site"}
-    flags = "--run-dir run --env-id Breakout-v5 --num-envs 8 --max-episode-steps 128 --total-timesteps 2048"
-    call("site/bin/errl-ppo-atari", *flags.split(), env=env)
-    assert metrics()[-1]["global_step"] == 2048 and metrics()[-1]["losses/approx_kl"] > 0
+    flags = "--env-id Breakout-v5 --num-envs 8 --max-episode-steps 128 --total-timesteps 2048"
+    for method in "errl", "pbrl":
+        call(f"site/bin/{method}-ppo-atari", "--run-dir", method, *flags.split(), env=env)
+        assert metrics(method)[-1]["global_step"] == 2048 and metrics(method)[-1]["losses/approx_kl"] > 0
     call("site/bin/preference-ucb-theory", *"--run-dir theory --instance doors --episodes 200".split(), env=env)
     assert json.loads(Path("theory/summary.json").read_text())["median_regret"] < 40

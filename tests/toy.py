@@ -1,4 +1,4 @@
-"""A small game behind EnvPool's interface, and helpers for reading a run."""
+"""A small game behind EnvPool's interface, and helpers for judging and reading a run."""
 
 import csv
 import json
@@ -42,6 +42,19 @@ class ToyPool:
         self.over[ids] = (passes == 10) | (time == 80) if self.quitting else time == 12
         screen, info = self.show(ids)
         return screen, self.reward(hit.astype(np.float32) - miss), self.over[ids], None, info
+
+
+def judge_file(body):
+    Path("judge.py").write_text(f"def judge(a, b):\n    return {body}\n")
+    return "judge.py:judge"
+
+
+def prefers(rank):
+    return judge_file(f"0.5 + ((({rank})(a) > ({rank})(b)) * 1 - (({rank})(a) < ({rank})(b))) / 2")
+
+
+def recent(column, run="run"):
+    return np.mean([row[column] for row in episodes(run)[-100:]])
 
 
 def episodes(run="run"):

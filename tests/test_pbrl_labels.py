@@ -1,0 +1,133 @@
+"""What PBRL's judge is shown, how often it is asked, and what is kept of its answers."""
+
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from toy import checkpoint, judge_file, metrics
+
+import pbrl_ppo_atari as pbrl
+
+COUNTING = "open('asked', 'a').write('.') and a.score > b.score"
+
+
+def asked():
+    return len(Path("asked").read_text())
+
+
+def resume(*flags):
+    pbrl.train(pbrl.parse_args(["--resume", "--run-dir", "run", *flags]))
+
+
+def rollouts(args, steps, count):
+    rng = np.random.default_rng(0)
+    envs = pbrl.Atari(pbrl.checked(args), rng)
+    agent = pbrl.Agent("ram", envs.num_actions)
+    for _ in range(count):
+        rollout = pbrl.play(envs, agent, steps, rng)
+        yield rollout, pbrl.steps_of(rollout, pbrl.step_dtype(envs)), rng
+
+
+@pytest.mark.parametrize("k", [1, 5, 12])
+def test_a_clip_lies_in_one_game_and_the_judge_and_the_model_see_the_same_steps(toy, k):
+    starts = set()
+    for rollout, steps, rng in rollouts(toy(pbrl), 31, 4):
+        for clip, rows in pbrl.clips(rollout, k, rng):
+            change = np.diff(steps[rows]["frames"].astype(int), axis=1)[:, 0]
+            assert (change[:, 1] + change[:, 2] == abs(clip.rewards)).all()  # a reset would take these back to 0
+            assert (change[:, 1] - change[:, 2] == clip.rewards).all() and clip.score == clip.rewards.sum()
+            assert (steps[rows]["action"] == clip.actions).all() and clip.length == len(rows) == k
+            assert rollout.states["time"][rows].tolist() == list(range(len(clip.inputs) - k, len(clip.inputs)))
+            starts.add(len(clip.inputs) - k)
+    assert starts == set(range(13 - k))
+
+
+def test_a_clip_of_a_real_game_replays_from_its_record():
+    args = pbrl.Args(env_id="Breakout-v5", num_envs=2, num_threads=1)
+    *_, (rollout, steps, rng) = rollouts(args, 200, 2)
+    clips = list(pbrl.clips(rollout, 25, rng))
+    assert any(clip.resets > 1 for clip, _ in clips) and any(clip.score for clip, _ in clips)
+    for clip, rows in clips[::3]:
+        pool = pbrl.make_pool(args, [clip.env_seed])
+        for _ in range(clip.resets):
+            pool.reset()
+        replayed = [pool.step(np.array([action], np.int32)) for action in clip.inputs.ravel()][-25:]
+        assert (np.array([step[4]["ram"][0] for step in replayed]) == steps[rows]["frames"][:, 1]).all()
+        assert [step[1][0] for step in replayed] == clip.rewards.tolist()
+
+
+@pytest.mark.parametrize("room", [4, 12, 20])
+def test_a_game_longer_than_a_rollout_is_kept_whole_or_sampled_evenly(toy, room):
+    kept, times = np.zeros((16, room), int), []
+    for rollout, _, rng in rollouts(toy(pbrl), 5, 120):
+        times += [t.tolist() for _, t in pbrl.finished_games(rollout, rollout.states["time"], kept, rng)]
+    assert len(times) == 800 and all(len(set(t)) == len(t) == min(room, 12) for t in times)
+    assert np.bincount(np.ravel(times)) / 800 == pytest.approx([min(1, room / 12)] * 12, abs=0.05)
+
+
+@pytest.mark.parametrize("queries", ["disagreement", "uniform"])
+def test_disagreement_asks_about_the_segment_that_splits_the_ensemble(toy, queries):
+    args, rng = toy(pbrl, queries=queries), np.random.default_rng(0)
+    learner = pbrl.RewardLearner(args, None, pbrl.Atari(args, rng), "cpu")
+    learner.decided = 1
+    means = [[i, i, i] for i in range(5)] + [[-9, 9, 9]]
+    new = [pbrl.Segment(SimpleNamespace(length=5), i, torch.tensor(mean) / 5) for i, mean in enumerate(means)]
+    share = np.mean([a.steps == 5 for _ in range(200) for a, _ in learner.choose(new, 2, rng)])
+    assert share == (1 if queries == "disagreement" else pytest.approx(1 / 3, abs=0.08))
+    assert len({(a.steps, b.steps) for a, b in learner.choose(new, 99, rng)}) == 15
+
+
+@pytest.mark.parametrize("segment_length", [5, 0])
+def test_the_budget_is_spent_on_schedule_and_a_resume_may_raise_it(toy, segment_length):
+    pbrl.train(
+        toy(pbrl, judge=judge_file(COUNTING), label_budget=110, total_timesteps=6144, segment_length=segment_length)
+    )
+    counts = [line["reward/questions"] for line in metrics()]
+    assert counts[0] == 10 and counts[6] == 88 and counts[-1] == asked() == 110  # 10 + 100 log10(6)
+    resume("--total-timesteps", "7168")
+    assert asked() == 110
+    resume("--total-timesteps", "20480", "--label-budget", "150")
+    assert asked() == 150
+
+
+def test_questions_asked_after_the_last_checkpoint_still_count(toy):
+    args, iterations = toy(pbrl, judge=judge_file(COUNTING), label_budget=110, total_timesteps=6144), iter(range(99))
+    pbrl.train(args, stopping=lambda: next(iterations) == 2)
+    shutil.copy("run/checkpoint.pt", "early.pt")
+    resume()
+    shutil.copy("early.pt", "run/checkpoint.pt")  # as after kill -9
+    resume()
+    assert asked() == metrics()[-1]["reward/questions"] == 110 > metrics()[-1]["reward/stored"]
+
+
+def test_a_failing_judge_loses_no_earlier_answer(toy):
+    with pytest.raises(pbrl.RunError, match="ZeroDivisionError"):
+        pbrl.train(
+            toy(pbrl, judge=judge_file(f"({COUNTING}) if 1 / (7 - len(open('asked', 'a+').seek(0, 2) * '.')) else 0"))
+        )
+    assert len(checkpoint()["learner"]["labels"]) == asked() == 7
+
+
+@pytest.mark.parametrize("verdict", ["0.5", "None"])
+def test_a_budget_spent_on_no_opinion_stops_the_run_with_the_reason(toy, capsys, verdict):
+    with pytest.raises(pbrl.RunError, match="larger --label-budget"):
+        pbrl.train(toy(pbrl, judge=judge_file(verdict), label_budget=20, total_timesteps=10_240))
+    assert "the judge has only drawn or passed" in capsys.readouterr().err
+    assert len(checkpoint()["learner"]["labels"]) == (20 if verdict == "0.5" else 0)
+
+
+def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy, capsys):
+    pbrl.train(toy(pbrl, segment_length=13))
+    assert capsys.readouterr().err.count("no two games have lasted a clip") == 1
+    assert metrics()[-1]["reward/questions"] == 0
+
+
+def test_a_full_store_drops_its_oldest_answers(toy):
+    for run_dir, megabytes in ("all", 200), ("few", 0.005):
+        pbrl.train(toy(pbrl, run_dir=run_dir, store_megabytes=megabytes, total_timesteps=512))
+    every, few = (checkpoint(run_dir)["learner"]["labels"] for run_dir in ("all", "few"))
+    assert len(few) < len(every) and few == every[-len(few) :]
+    assert 4500 < sum(len(a[1]) + len(b[1]) for a, b, _, _ in few) <= 5000

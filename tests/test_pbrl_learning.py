@@ -1,0 +1,52 @@
+"""Short seeded runs of PBRL on the toy game: the agent does what its judge likes, and knows nothing else."""
+
+import numpy as np
+import pytest
+import torch
+from toy import ToyPool, checkpoint, episodes, metrics, prefers, recent, same_weights
+
+import pbrl_ppo_atari as pbrl
+
+
+@pytest.mark.parametrize(
+    "sign, changes",
+    [(1, {}), (-1, {}), (1, {"segment_length": 0}), (1, {"queries": "uniform", "ensemble_size": 1})],
+    ids=["clips", "reversed", "whole games", "one model"],
+)
+def test_it_learns_what_the_judge_likes(toy, sign, changes):
+    pbrl.train(toy(pbrl, judge=prefers(f"lambda g: {sign} * g.score"), total_timesteps=15_000, **changes))
+    assert sign * recent("score") > 9  # of 12; random play scores 0
+    assert sign * metrics()[10]["reward/correlation"] > 0.9 and metrics()[10]["reward/held_out_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
+def test_a_taste_for_length_reaches_the_actor_from_whole_games(toy, monkeypatch, sign, low, high):
+    monkeypatch.setattr(pbrl, "make_pool", lambda args, seeds: ToyPool(seeds, quitting=True))
+    pbrl.train(toy(pbrl, judge=prefers(f"lambda g: {sign} * g.length"), segment_length=0, total_timesteps=25_000))
+    assert low <= recent("length") <= high  # random play lasts 30 steps
+
+
+@pytest.mark.parametrize("segment_length", [5, 0])
+def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch, segment_length):
+    judge = prefers("lambda g: (g.actions == 1).sum()")
+    pbrl.train(toy(pbrl, judge=judge, run_dir="a", segment_length=segment_length))
+    monkeypatch.setattr(pbrl, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 7 - 100 * gain))
+    pbrl.train(toy(pbrl, judge=judge, run_dir="b", segment_length=segment_length))
+    pbrl.train(toy(pbrl, judge="score", run_dir="c", segment_length=segment_length))
+    a, b, c = map(checkpoint, "abc")
+    assert episodes("a")[0]["score"] != episodes("b")[0]["score"]
+    assert same_weights(a["agent"], b["agent"]) and same_weights(a["learner"]["model"], b["learner"]["model"])
+    assert not same_weights(a["agent"], c["agent"])
+
+
+def test_held_out_accuracy_is_chance_for_a_judge_who_tosses_a_coin(toy):
+    judge = prefers("lambda g: hash((g.env_seed, g.resets, len(g.inputs))) % 1009")
+    pbrl.train(toy(pbrl, judge=judge, total_timesteps=8000))
+    assert 0.4 < np.mean([line["reward/held_out_accuracy"] for line in metrics()]) < 0.6
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_it_learns_and_resumes_on_a_gpu(toy):
+    pbrl.train(toy(pbrl, device="cuda", total_timesteps=5000))
+    pbrl.train(toy(pbrl, device="cuda", resume=True, total_timesteps=20_000))
+    assert recent("score") > 9
