@@ -74,7 +74,6 @@ class Args:
     reward_batch: int = 1600  # each draws answered pairs until they hold this many steps
     reward_learning_rate: float = 1e-3  # AdamW's, for the reward model
     sparsity: float = 1e-3  # weight of the penalty on each input that the model uses
-    quietness: float = 0.0  # weight of the penalty on the size of each step's reward
     kept_steps: int = 5000  # steps kept of a whole game; a longer game is sampled
     store_megabytes: float = 200  # room for answered pairs, compressed; past it, the oldest go
 
@@ -96,7 +95,7 @@ ALGORITHM = "pbrl"
 PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, reward_passes=4, reward_batch=400, kept_steps=128)
 METHOD_LIMITS = {
     "reward_learning_rate": (1e-6, 1000),
-    "sparsity quietness": (0, 1000),
+    "sparsity": (0, 1000),
     "label_noise": (0, 0.99),
     "label_budget": (0, 10**9),
     "segment_length": (0, 10**4),
@@ -549,6 +548,9 @@ def clips(rollout: Rollout, k: int, rng: np.random.Generator) -> Iterator[tuple[
             yield replace(clip, cut=game.cut and end == game.length), stretch.rows[last - k : last]
 
 
+Stored = tuple[int, bytes]  # a segment's length, and its packed steps
+
+
 @dataclass
 class Segment:
     game: Game
@@ -556,7 +558,7 @@ class Segment:
     rewards: Tensor  # each member's mean over the steps, from before it was trained on them
 
     @functools.cached_property
-    def stored(self) -> tuple[int, bytes]:
+    def stored(self) -> Stored:
         return self.game.length, pack(self.steps)
 
 
@@ -569,8 +571,8 @@ class RewardLearner:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), args.reward_learning_rate, fused=True)
         room = 0 if args.segment_length else min(args.kept_steps, args.max_episode_steps)
         self.kept = np.zeros((args.num_envs, room), self.dtype)  # of the games in play
-        self.recent: deque[Segment] = deque(maxlen=16)
-        self.labels: deque[tuple[tuple[int, bytes], tuple[int, bytes], float, list[int]]] = deque()
+        self.recent: deque[Segment] = deque(maxlen=16)  # partners for new segments, since whole games come singly
+        self.labels: deque[tuple[Stored, Stored, float, list[int]]] = deque()  # a, b, the verdict, members' weights
         self.held_out: deque[bool] = deque(maxlen=100)
         self.step = self.decided = self.questions = 0
         self.ledger = Path(args.run_dir, "questions.txt")  # a checkpoint alone would forget some after a crash
@@ -603,6 +605,11 @@ class RewardLearner:
         weights = rng.poisson(size=size).tolist() if size > 1 else [1]  # its count in each member's resample
         self.labels.append((a.stored, b.stored, verdict, weights))
 
+    def forget(self) -> None:
+        size = sum(len(a[1]) + len(b[1]) for a, b, _, _ in self.labels)
+        while size > self.args.store_megabytes * 1e6 and len(self.labels) > 1:
+            size -= sum(len(packed) for _, packed in self.labels.popleft()[:2])
+
     def fit(self, mean_length: float, rng: np.random.Generator) -> dict[str, float]:
         args = self.args
         pairs = math.ceil(args.reward_batch / (2 * (args.segment_length or min(mean_length, args.kept_steps))))
@@ -615,7 +622,7 @@ class RewardLearner:
         losses = preference_loss(total_a, total_b, r.new_tensor(verdicts)[:, None], args.label_noise)
         loss = (r.new_tensor(weights) * losses).mean()
         self.optimizer.zero_grad()
-        (loss + args.sparsity * self.model.inputs_used() + args.quietness * r.abs().mean()).backward()
+        (loss + args.sparsity * self.model.inputs_used()).backward()
         self.optimizer.step()
         return {"losses/reward_loss": loss.item()}
 
@@ -631,12 +638,11 @@ class RewardLearner:
             games = finished_games(rollout, steps, self.kept, rng)
             new = [Segment(game, kept, in_batches(self.model, kept).mean(0)) for game, kept in games]
         due = questions_due((self.step - len(steps)) / args.total_timesteps, args.label_budget) - self.questions
-        for a, b in self.choose(new, min(due, 2 * len(new)), rng) if due > 0 and new else []:
-            self.query(a, b, rng)
+        if due > 0 and new:
+            for a, b in self.choose(new, min(due, 2 * len(new)), rng):
+                self.query(a, b, rng)
         self.recent += new
-        size = sum(len(a[1]) + len(b[1]) for a, b, _, _ in self.labels)
-        while size > args.store_megabytes * 1e6 and len(self.labels) > 1:
-            size -= sum(len(packed) for _, packed in self.labels.popleft()[:2])
+        self.forget()
         metrics: dict[str, float] = {"reward/questions": self.questions, "reward/stored": len(self.labels)}
         if not self.decided:
             if self.questions >= args.label_budget:

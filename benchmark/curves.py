@@ -19,8 +19,10 @@ WINDOW = 100
 
 def curve(run: Path) -> list[list[object]]:
     """The mean score and length of the last 100 games, at every 50,000th step and at the last game."""
-    args = json.loads((run / "config.json").read_text())["args"]
-    name = f"{args['env_id']} from {args['obs']}{', score hidden' * args['hide_score']}, seed {args['seed']}"
+    config = json.loads((run / "config.json").read_text())
+    args = config["args"]
+    method = args.get("method") or f"{config['algorithm']} {args.get('reward', '')}".strip()
+    name = f"{method}, {args['env_id']} from {args['obs']}{', score hidden' * args['hide_score']}, seed {args['seed']}"
     step, seconds, score, length = np.loadtxt(run / "episodes.csv", delimiter=",", skiprows=1, ndmin=2).T[:4]
     rows: list[list[object]] = []
     for mark in [*range(EVERY, int(step[-1]), EVERY), int(step[-1])]:

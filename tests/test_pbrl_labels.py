@@ -104,11 +104,10 @@ def test_questions_asked_after_the_last_checkpoint_still_count(toy):
 
 
 def test_a_failing_judge_loses_no_earlier_answer(toy):
-    with pytest.raises(pbrl.RunError, match="ZeroDivisionError"):
-        pbrl.train(
-            toy(pbrl, judge=judge_file(f"({COUNTING}) if 1 / (7 - len(open('asked', 'a+').seek(0, 2) * '.')) else 0"))
-        )
-    assert len(checkpoint()["learner"]["labels"]) == asked() == 7
+    Path("judge.py").write_text("answers = [1] * 7\ndef judge(a, b): return answers.pop()")
+    with pytest.raises(pbrl.RunError, match="IndexError"):
+        pbrl.train(toy(pbrl, judge="judge.py:judge"))
+    assert len(checkpoint()["learner"]["labels"]) == 7
 
 
 @pytest.mark.parametrize("verdict", ["0.5", "None"])

@@ -68,7 +68,6 @@ class Args:
     reward_games: int = 16  # games drawn for each
     reward_learning_rate: float = 1e-3  # AdamW's, for the reward model
     sparsity: float = 1e-3  # weight of the penalty on each input that the model uses
-    quietness: float = 0.0  # weight of the penalty on the size of each step's reward
     replay_games: int = 256  # finished games kept
     kept_steps: int = 5000  # steps kept of each; a longer game is sampled
 
@@ -90,7 +89,7 @@ ALGORITHM = "rrd"
 PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, reward_games=8, kept_steps=128)
 METHOD_LIMITS = {
     "reward_learning_rate": (1e-6, 1000),
-    "sparsity quietness": (0, 1000),
+    "sparsity": (0, 1000),
     "reward_passes reward_games": (1, 10**4),
     "sampled_steps kept_steps": (1, 10**6),
     "replay_games": (8, 10**5),
@@ -472,6 +471,7 @@ class Decomposer:
         self.model = RewardModel(args.obs, envs.num_actions, members=1).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), args.reward_learning_rate, fused=True)
         self.kept = np.zeros((args.num_envs, min(args.kept_steps, args.max_episode_steps)), self.dtype)
+        # A game's score, length and steps, and the steps packed once so that each checkpoint is quick.
         self.replay: deque[tuple[float, int, np.ndarray, bytes]] = deque(maxlen=args.replay_games)
 
     def fit(self, rng: np.random.Generator) -> dict[str, float]:
@@ -492,7 +492,7 @@ class Decomposer:
                 losses.append(ircr_loss(r, scores[i], scores.min(), scores.max()))
         loss = torch.stack(losses).mean()
         self.optimizer.zero_grad()
-        (loss + args.sparsity * self.model.inputs_used() + args.quietness * rewards.abs().mean()).backward()
+        (loss + args.sparsity * self.model.inputs_used()).backward()
         self.optimizer.step()
         return {"losses/reward_loss": loss.item()}
 
