@@ -81,7 +81,7 @@ class Args:
     num_steps: int = 128  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
-    gamma: float = 0.99  # the discount, in PPO and in equation 13
+    gamma: float = 0.99  # PPO's discount
     gae_lambda: float = 0.95  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
     num_minibatches: int = 8  # gradient steps in each
@@ -583,9 +583,11 @@ class RewardLearner:
     def choose(self, new: list[Segment], count: int, rng: np.random.Generator) -> list[tuple[Segment, Segment]]:
         """Pairs of a new segment and an earlier one, none twice."""
         pool = [*self.recent, *new]
-        later, earlier = np.tril_indices(len(pool), -1)
-        drawn = rng.permutation(np.flatnonzero(later >= len(self.recent)))[: CANDIDATES * count]
-        later, earlier = later[drawn], earlier[drawn]
+        first = np.arange(len(pool)).cumsum() - np.arange(len(pool))  # segment i's pairs are numbered from first[i]
+        pairs = range(first[len(self.recent)], math.comb(len(pool), 2))
+        drawn = pairs.start + rng.choice(len(pairs), min(len(pairs), CANDIDATES * count), replace=False)
+        later = first.searchsorted(drawn, "right") - 1
+        earlier = drawn - first[later]
         if self.args.queries == "disagreement" and self.decided:
             lengths = np.array([segment.game.length for segment in pool])
             totals = segment_totals(torch.stack([segment.rewards for segment in pool]), lengths, lengths.mean())

@@ -77,7 +77,9 @@ def test_disagreement_asks_about_the_segment_that_splits_the_ensemble(toy, queri
     new = [pbrl.Segment(SimpleNamespace(length=5), i, torch.tensor(mean) / 5) for i, mean in enumerate(means)]
     share = np.mean([a.steps == 5 for _ in range(200) for a, _ in learner.choose(new, 2, rng)])
     assert share == (1 if queries == "disagreement" else pytest.approx(1 / 3, abs=0.08))
-    assert len({(a.steps, b.steps) for a, b in learner.choose(new, 99, rng)}) == 15
+    learner.recent += new[:4]
+    pairs = sorted((a.steps, b.steps) for a, b in learner.choose(new[4:], 99, rng))
+    assert pairs == [(a, b) for a in (4, 5) for b in range(a)]
 
 
 @pytest.mark.parametrize("segment_length", [5, 0])

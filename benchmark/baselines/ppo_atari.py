@@ -64,7 +64,7 @@ class Args:
     num_steps: int = 128  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
-    gamma: float = 0.99  # the discount, in PPO and in equation 13
+    gamma: float = 0.99  # PPO's discount
     gae_lambda: float = 0.95  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
     num_minibatches: int = 8  # gradient steps in each
