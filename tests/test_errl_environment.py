@@ -44,7 +44,7 @@ def gymnasium_at(env_id, ram):
 @pytest.mark.parametrize("sticky", [False, True])
 @pytest.mark.parametrize("env_id", ["Pong-v5", "Breakout-v5"])
 def test_a_whole_game_matches_ale_py(env_id, sticky):
-    envs = start(env_id=env_id, num_envs=1, sticky_actions=sticky, seed=4)
+    envs = start(env_id=env_id, num_envs=1, sticky_actions=sticky, seed=5)
     rollout = rollout_of(envs, 1300)
     game = finished(rollout)[0]
     ram = rollout.states["frame"][[0, *rollout.after[: game.length, 0]]]
