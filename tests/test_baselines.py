@@ -49,8 +49,8 @@ def test_the_true_reward_is_paid_on_the_right_step(toy, monkeypatch, reward):
     monkeypatch.setattr(ppo, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 30 * gain))
     args, rng = toy(ppo, reward=reward, max_episode_steps=10), np.random.default_rng(0)
     envs, agent, learner = ppo.Atari(args, rng), ppo.Agent("ram", 3), ppo.TrueReward(args, "cpu")
-    ppo.play(envs, agent, 7, rng)
-    learner.update(rollout := ppo.play(envs, agent, 18, rng), rng)
+    ppo.play(envs, agent, 7)
+    learner.update(rollout := ppo.play(envs, agent, 18), rng)
     net = rollout.states["frame"][:, 1].astype(int) - rollout.states["frame"][:, 2]  # hits less misses
     if reward == "dense":
         wanted = net[rollout.after] - net[: rollout.after.size].reshape(18, 16)

@@ -19,7 +19,7 @@ def start(**settings):
 
 def rollout_of(envs, steps):
     torch.manual_seed(0)
-    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), steps, np.random.default_rng(0))
+    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), steps)
 
 
 def finished(rollout):

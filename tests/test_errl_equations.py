@@ -89,7 +89,7 @@ def test_actor_reward_worked_and_free_of_scale():
 def test_a_cut_game_is_bootstrapped_from_its_own_last_state(ended, cut, wanted):
     values = T([1.0, 3, 5, 10])  # two steps, the state that play stopped in, and the first game's last state
     after = np.array([[3 if ended or cut else 1], [2]])
-    rollout = errl.Rollout(None, None, after, None, np.array([[ended], [False]]), np.array([[cut], [False]]), [])
+    rollout = errl.Rollout(None, None, after, None, None, np.array([[ended], [False]]), np.array([[cut], [False]]), [])
     assert errl.advantages(rollout, T([[1.0], [2]]), values, gamma=0.5, gae_lambda=0.5).tolist() == approx(wanted)
 
 

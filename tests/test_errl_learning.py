@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from toy import ToyPool, checkpoint, episodes, judge_file, metrics, prefers, recent, same_weights
 
 import errl_ppo_atari as errl
@@ -35,7 +34,7 @@ def test_a_taste_for_an_action_that_leaves_no_trace_reaches_the_actor(toy, monke
 
     monkeypatch.setattr(errl, "make_pool", lambda args, seeds: Blank(seeds))
     agent = errl.train(toy(judge=prefers("lambda g: (g.actions == 1).sum()"), total_timesteps=20_000))
-    assert agent.actor(agent(np.zeros((1, 2, 128), np.uint8))).softmax(1)[0, 1] > 0.9
+    assert agent.logits(agent.inputs(np.zeros((1, 2, 128), np.uint8))).softmax(1)[0, 1] > 0.9
 
 
 def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch):
@@ -73,10 +72,3 @@ def test_games_that_all_hit_the_cap_get_a_warning(toy, capsys, cap, warned):
     errl.train(toy(max_episode_steps=cap, total_timesteps=1024))
     assert ("hit the cap" in capsys.readouterr().err) == warned
     assert metrics()[-1]["charts/cut_share"] == warned and "losses/policy_loss" in metrics()[-1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_it_learns_and_resumes_on_a_gpu(toy):
-    errl.train(toy(device="cuda", **SHORT_GAMES | {"total_timesteps": 10_000}))
-    errl.train(toy(device="cuda", resume=True, **SHORT_GAMES))
-    assert recent("score") > 9

@@ -64,7 +64,7 @@ def test_ppo_sees_neither_the_models_scale_nor_from_clips_its_level(toy, segment
             for head in learner.model.heads:
                 head[-1].weight *= scale
                 head[-1].bias.mul_(scale).add_(level)
-        learner.update(rollout := pbrl.play(envs, pbrl.Agent("ram", 3), 32, rng), rng)
+        learner.update(rollout := pbrl.play(envs, pbrl.Agent("ram", 3), 32), rng)
         seen.append((learner.predicted, learner.rewards(rollout)))
     assert torch.allclose(seen[1][0], 100 * seen[0][0] + shift, atol=1e-4)
     assert torch.allclose(seen[0][1], seen[1][1], atol=1e-4) and seen[0][1].square().mean().item() == approx(0.15**2)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from toy import checkpoint, judge_file, metrics
 
 import pbrl_ppo_atari as pbrl
@@ -27,7 +26,7 @@ def rollouts(args, steps, count):
     envs = pbrl.Atari(pbrl.checked(args), rng)
     agent = pbrl.Agent("ram", envs.num_actions)
     for _ in range(count):
-        rollout = pbrl.play(envs, agent, steps, rng)
+        rollout = pbrl.play(envs, agent, steps)
         yield rollout, pbrl.steps_of(rollout, pbrl.step_dtype(envs)), rng
 
 
@@ -74,7 +73,7 @@ def test_disagreement_asks_about_the_segment_that_splits_the_ensemble(toy, queri
     learner = pbrl.RewardLearner(args, None, pbrl.Atari(args, rng), "cpu")
     learner.decided = 1
     means = [[i, i, i] for i in range(5)] + [[-9, 9, 9]]
-    new = [pbrl.Segment(SimpleNamespace(length=5), i, torch.tensor(mean) / 5) for i, mean in enumerate(means)]
+    new = [pbrl.Segment(SimpleNamespace(length=5), i, np.array(mean) / 5) for i, mean in enumerate(means)]
     share = np.mean([a.steps == 5 for _ in range(200) for a, _ in learner.choose(new, 2, rng)])
     assert share == (1 if queries == "disagreement" else pytest.approx(1 / 3, abs=0.08))
     learner.recent += new[:4]

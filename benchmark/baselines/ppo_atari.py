@@ -9,6 +9,7 @@
 The terminal form is the "vanilla PPO" of "ELO-Rated Sequence Rewards"; docs/baselines.md has the details.
 """
 
+import copy
 import difflib
 import hashlib
 import io
@@ -20,7 +21,8 @@ import sys
 import time
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -52,6 +54,8 @@ class Args:
     seed: int = 1  # seeds the networks, the sampling and every environment
     device: str = "auto"  # a torch device; auto is the GPU when there is one
     num_threads: int = 0  # cores to use; 0 is all of them
+    overlap: bool = False  # play the next rollout while learning from this one
+    compile: bool = False  # torch.compile the policy and PPO's loss, with CUDA graphs on a GPU
     run_dir: str = ""  # where the run is kept; by default a new folder under runs/
     resume: bool = False  # carry on the run in --run-dir, with its settings
     track: bool = False  # send the metrics to Weights & Biases
@@ -88,10 +92,14 @@ LIMITS = METHOD_LIMITS | {
     "max_episode_steps": (1, 10**6),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
-MAY_CHANGE = "total_timesteps judge device num_threads run_dir resume track wandb_project_name wandb_entity".split()
+MAY_CHANGE = ["total_timesteps", "judge", "device", "num_threads", "overlap", "compile", "run_dir", "resume", "track"]
+MAY_CHANGE += ["wandb_project_name", "wandb_entity"]
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
 WARN_AFTER = 8  # finished games
+
+
+Metrics = dict[str, Any]  # numbers, or tensors that stay on their device until they are logged
 
 
 class RunError(Exception):
@@ -233,21 +241,32 @@ class Atari:
 # ---- Networks ----
 
 
+def tensor(values: Any, beside: Tensor, dtype: type | None = None) -> Tensor:
+    """The values on another tensor's device. The copy does not wait for a GPU to finish its queue."""
+    return torch.from_numpy(np.ascontiguousarray(values, dtype)).to(beside.device, non_blocking=True)
+
+
+def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
+    return torch.compile(function, mode="reduce-overhead") if wanted else function
+
+
 class Normalise(nn.Module):
     """Standardises each input by its running mean and variance."""
 
     def __init__(self, *shape: int):
         super().__init__()
         self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
-        self.count = nn.Buffer(torch.zeros(()))
+        self.count, self.scale = nn.Buffer(torch.zeros(())), nn.Buffer(torch.ones(shape))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).mul_((self.var + 0.01).rsqrt()).clamp_(-5, 5)
+    def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return x.to(dtype, copy=True).sub_(self.mean.to(dtype)).mul_(self.scale.to(dtype)).clamp_(-5, 5)
 
     def update(self, x: Tensor) -> None:
-        weight, shift = 1 / self.count.add_(1), x.float().mean(0) - self.mean
-        self.var.lerp_(x.float().var(0, correction=0) + (1 - weight) * shift**2, weight)
+        x, weight = x.to(torch.float32, copy=True), 1 / self.count.add_(1)
+        shift = (mean := x.mean(0)) - self.mean
+        self.var.lerp_(x.sub_(mean).square_().mean(0) + (1 - weight) * shift**2, weight)  # x.var(0) is far slower
         self.mean.add_(weight * shift)
+        self.scale.copy_((self.var + 0.01).rsqrt())
 
 
 def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -257,14 +276,15 @@ def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 
 
 def mlp(*sizes: int, gain: float) -> nn.Sequential:
-    hidden = [(layer_init(nn.Linear(i, o)), nn.ReLU()) for i, o in zip(sizes[:-2], sizes[1:-1], strict=True)]
+    hidden = [(layer_init(nn.Linear(i, o)), nn.ReLU(True)) for i, o in zip(sizes[:-2], sizes[1:-1], strict=True)]
     return nn.Sequential(*sum(hidden, ()), layer_init(nn.Linear(sizes[-2], sizes[-1]), gain))
 
 
 def cnn(frames: int, width: int, outputs: int) -> nn.Sequential:
     shapes = (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1)
-    layers = [(layer_init(nn.Conv2d(*shape)), nn.ReLU()) for shape in shapes]
-    return nn.Sequential(*sum(layers, ()), nn.Flatten(), layer_init(nn.Linear(2 * width * 7 * 7, outputs)), nn.ReLU())
+    convs = [layer_init(nn.Conv2d(*shape)).to(memory_format=torch.channels_last) for shape in shapes]  # type: ignore
+    layers = [part for conv in convs for part in (conv, nn.ReLU(True))]
+    return nn.Sequential(*layers, nn.Flatten(), layer_init(nn.Linear(2 * width * 7 * 7, outputs)), nn.ReLU(True))
 
 
 class Agent(nn.Module):
@@ -273,7 +293,7 @@ class Agent(nn.Module):
     def __init__(self, obs: str, num_actions: int):
         super().__init__()
         self.ram = obs == "ram"
-        self.autocast = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)  # to bfloat16
+        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
         sizes = (256, 128, 128) if self.ram else (512,)
@@ -282,11 +302,21 @@ class Agent(nn.Module):
     def inputs(self, frames: np.ndarray) -> Tensor:
         if self.ram:  # the bytes, and their change since the last step
             frames = np.concatenate([frames[:, 1], (frames[:, 1] - frames[:, 0]).view(np.int8)], axis=1)
-        return torch.as_tensor(frames, device=self.normalise.mean.device)
+        return tensor(frames, self.normalise.mean)
 
-    def forward(self, frames: np.ndarray) -> Tensor:
-        with torch.autocast("cpu", enabled=self.autocast):
-            return self.trunk(self.normalise(self.inputs(frames))).float()
+    def features(self, x: Tensor) -> Tensor:
+        if self.bfloat16 and x.is_cpu:
+            with torch.autocast("cpu"):
+                return self.trunk(self.normalise(x, torch.bfloat16)).float()
+        return self.trunk(self.normalise(x))
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.actor(self.features(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """A column for each action's log probability, and one for the value."""
+        features = self.features(x)
+        return torch.cat([self.actor(features).log_softmax(1), self.value(features)], dim=1)
 
 
 # ---- Playing ----
@@ -308,41 +338,55 @@ class Rollout:
     states: np.ndarray
     after: np.ndarray  # (steps, envs): the row that each step led to
     actions: np.ndarray
+    logits: np.ndarray  # that the actions were drawn from
     ended: np.ndarray
     cut: np.ndarray
     stretches: list[Stretch]  # in the order of their last steps
 
 
 @torch.no_grad()
-def play(envs: Atari, agent: Agent, num_steps: int, rng: np.random.Generator) -> Rollout:
-    n = len(envs.ids)
+def play(envs: Atari, agent: Agent, num_steps: int) -> Rollout:
+    n, policy = len(envs.ids), compiled(agent.logits, envs.args.compile and not envs.args.overlap)
     after = np.arange(n, (num_steps + 1) * n).reshape(num_steps, n)
-    frames, states, record, final_frames, final_states, stretches = [], [], [], [], [], []
-    first_row, final_row = np.arange(n), (num_steps + 1) * n
+    frames, states = (np.empty((2 * after.size + n, *x.shape[1:]), x.dtype) for x in (envs.frames, envs.states))
+    record, stretches, first_row, used = [], [], np.arange(n), after.size + n  # unused rows take no memory
+    frames[:n], states[:n] = envs.frames, envs.states
     for t in range(num_steps):
-        frames.append(envs.frames.copy())
-        states.append(envs.states.copy())
-        logits = agent.actor(agent(envs.frames)).cpu().numpy()
-        actions = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # a draw from the softmax
+        logits = policy(agent.inputs(envs.frames)).cpu().numpy()
+        actions = (logits + envs.rng.gumbel(size=logits.shape)).argmax(1)  # a draw from the softmax, outside any graph
         ended, cut = envs.step(actions)
-        record.append((actions, ended, cut))
+        record.append((actions, logits, ended, cut))
         for i in envs.ids[ended | cut | (t == num_steps - 1)].tolist():
             rows = np.arange(first_row[i], (t + 1) * n, n)
             stretches.append(Stretch(i, rows, envs.game(i, cut[i]), bool(ended[i] | cut[i])))
         if len(over := envs.ids[ended | cut]):
-            final_frames.append(envs.frames[over])
-            final_states.append(envs.states[over])
-            first_row[over], after[t, over] = after[t, over], final_row + np.arange(len(over))
-            final_row += len(over)
+            final, used = used + np.arange(len(over)), used + len(over)
+            frames[final], states[final] = envs.frames[over], envs.states[over]
+            first_row[over], after[t, over] = after[t, over], final
             envs.reset(over)
-    seen = np.concatenate([*frames, envs.frames, *final_frames]), np.concatenate([*states, envs.states, *final_states])
-    actions, ended, cut = map(np.stack, zip(*record, strict=True))
-    return Rollout(*seen, after, actions, ended, cut, stretches)
+        frames[(t + 1) * n : (t + 2) * n], states[(t + 1) * n : (t + 2) * n] = envs.frames, envs.states
+    actions, logits, ended, cut = map(np.stack, zip(*record, strict=True))
+    return Rollout(frames[:used], states[:used], after, actions, logits, ended, cut, stretches)
 
 
-def in_batches(function: Callable[[np.ndarray], Tensor], rows: np.ndarray) -> Tensor:
-    with torch.no_grad():
-        return torch.cat([function(rows[i : i + 512]) for i in range(0, len(rows), 512)])
+def rollouts(args: Args, envs: Atari, agent: Agent) -> Generator[Rollout, None, None]:
+    """With --overlap, a copy of the agent plays the next rollout while the caller learns from this one."""
+    while not args.overlap:
+        yield play(envs, agent, args.num_steps)
+    player = copy.deepcopy(agent)
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)) as thread:
+        rollout = play(envs, player, args.num_steps)
+        while True:
+            player.load_state_dict(agent.state_dict())
+            upcoming = thread.submit(play, envs, player, args.num_steps)
+            yield rollout
+            rollout = upcoming.result()
+
+
+@torch.no_grad()
+def in_batches(function: Callable[[Any], Tensor], rows: np.ndarray | Tensor) -> Tensor:
+    size = 2048 if rows[:1].nbytes < 1000 else 256  # small enough that the allocator reuses its memory
+    return torch.cat([function(rows[i : i + size]) for i in range(0, len(rows), size)])
 
 
 # ---- Paying ----
@@ -355,7 +399,7 @@ class TrueReward:
         self.args, self.device = args, device
         self.scores: deque[float] = deque(maxlen=100)
 
-    def update(self, rollout: Rollout, rng: np.random.Generator) -> dict[str, float]:
+    def update(self, rollout: Rollout, rng: np.random.Generator) -> Metrics:
         self.scores += [stretch.game.score for stretch in rollout.stretches if stretch.over]
         if self.args.reward == "terminal":
             rollout.ended |= rollout.cut  # a cut game is paid too, so to bootstrap it would pay it twice
@@ -385,42 +429,49 @@ class TrueReward:
 
 def advantages(rollout: Rollout, rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """GAE, from a value for each row. A cut game is bootstrapped from its last state, and an ended one is not."""
-    alive, goes_on = values.new_tensor(~rollout.ended), values.new_tensor(~rollout.ended & ~rollout.cut)
-    advantage = rewards + gamma * alive * values[rollout.after] - values[: rewards.numel()].view_as(rewards)
+    next_value = tensor(~rollout.ended, values) * values[tensor(rollout.after, values)]
+    advantage = rewards + gamma * next_value - values[: rewards.numel()].view_as(rewards)
+    decay = gamma * gae_lambda * tensor(~rollout.ended & ~rollout.cut, values)
     for t in reversed(range(len(advantage) - 1)):
-        advantage[t] += gamma * gae_lambda * goes_on[t] * advantage[t + 1]
+        advantage[t].addcmul_(decay[t], advantage[t + 1])
     return advantage.ravel()
+
+
+def ppo_loss(args: Args, agent: Agent, x: Tensor, action: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """A minibatch's loss, and its parts for the logs."""
+    new = agent(x)
+    logprobs, value, (old_logprob, advantage, returns) = new[:, :-1], new[:, -1], targets.T
+    log_ratio = logprobs.gather(1, action)[:, 0] - old_logprob
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()
+    value_loss = (value - returns).square().mean() / 2
+    entropy = -(logprobs.exp() * logprobs).sum(1).mean()
+    parts = torch.stack([policy_loss, value_loss, entropy, (ratio - 1 - log_ratio).mean()])
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, parts.detach()
 
 
 def ppo_update(
     args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, rewards: Tensor
-) -> dict[str, float]:
-    def heads(frames: np.ndarray) -> Tensor:
-        hidden = agent(frames)
-        return torch.cat([agent.actor(hidden).log_softmax(1), agent.value(hidden)], dim=1)
-
-    size, old = rewards.numel(), in_batches(heads, rollout.frames)
-    actions = torch.as_tensor(rollout.actions.reshape(-1, 1), device=old.device)
-    old_logprob = old.gather(1, actions)[:, 0]
+) -> Metrics:
+    size, x = rewards.numel(), agent.inputs(rollout.frames)
+    old, actions = in_batches(agent, x), tensor(rollout.actions.reshape(-1, 1), x)
     advantage = advantages(rollout, rewards, old[:, -1], args.gamma, args.gae_lambda)
-    returns = advantage + old[:size, -1]
-    advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+    standardised = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+    played = tensor(rollout.logits, x).flatten(0, 1).log_softmax(1)
+    old_logprob, played_logprob = old.gather(1, actions)[:, 0], played.gather(1, actions)[:, 0]
+    weight = (old_logprob - played_logprob).exp().clamp(max=2)  # 1, unless --overlap played one update behind
+    targets = torch.stack([old_logprob, weight * standardised, advantage + old[:size, -1]], dim=1)
+    parameters, loss_of = list(agent.parameters()), compiled(ppo_loss, args.compile)
     for _ in range(args.update_epochs):
-        for batch in torch.randperm(size).chunk(args.num_minibatches):
-            new = heads(rollout.frames[batch.numpy()])
-            logprobs, value = new[:, :-1], new[:, -1]
-            ratio = (logprobs.gather(1, actions[batch])[:, 0] - old_logprob[batch]).exp()
-            clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-            policy_loss = -torch.minimum(ratio * advantage[batch], clipped * advantage[batch]).mean()
-            value_loss = (value - returns[batch]).square().mean() / 2
-            entropy = -(logprobs.exp() * logprobs).sum(1).mean()
+        for batch in tensor(torch.randperm(size).numpy(), x).chunk(args.num_minibatches):
             optimizer.zero_grad()
-            (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+            loss, parts = loss_of(args, agent, x.index_select(0, batch), actions[batch], targets[batch])
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-    losses = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-    losses["approx_kl"] = (ratio - 1 - ratio.clamp(min=1e-8).log()).mean()
-    return {f"losses/{name}": loss.item() for name, loss in losses.items()}
+    names = "losses/policy_loss", "losses/value_loss", "losses/entropy", "losses/approx_kl"
+    return dict(zip(names, parts.clone(), strict=True))
 
 
 # ---- The run folder ----
@@ -526,7 +577,8 @@ class Run:
         if len(self.recent) >= WARN_AFTER and all(cut for _, _, cut in self.recent):
             self.warn_once("every recent game hit the cap, so all have one length: consider --max-episode-steps")
 
-    def log_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+    def log_metrics(self, metrics: Metrics) -> dict[str, float]:
+        metrics = {name: value.item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         metrics = {"global_step": self.step, "charts/SPS": round(self.step / self.seconds)} | metrics
         if self.recent:
             names = "charts/episodic_return", "charts/episodic_length", "charts/cut_share"
@@ -555,6 +607,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
     with blame(f"--device {args.device} is not available"):
         device = torch.device(args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
+    with blame("--compile does not work here"):
+        compiled(lambda x: x + 1, args.compile)(torch.zeros(1, device=device))
     if args.track:
         with blame("--track needs `wandb login` or WANDB_MODE=offline"):
             import wandb  # slow to import
@@ -566,7 +620,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
     torch.manual_seed(int(rng.integers(2**63)))
     torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
     torch.set_flush_denormal(True)  # weights that the penalties drive to zero would slow the CPU
-    envs = Atari(args, rng)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    envs = Atari(args, rng.spawn(1)[0])
     agent = Agent(args.obs, envs.num_actions).to(device)
     learner = TrueReward(args, device)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
@@ -578,12 +633,12 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
 
     print(f"run folder: {run.dir}", file=sys.stderr)
     bar = tqdm(total=max(args.total_timesteps, run.step), initial=run.step, unit="step", unit_scale=True)
-    started = time.monotonic() - run.seconds
+    started, stream = time.monotonic() - run.seconds, rollouts(args, envs, agent)
     try:
         while run.step < args.total_timesteps and not stopping():
             learning_rate = args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps)
             optimizer.param_groups[0]["lr"] = learning_rate
-            rollout = play(envs, agent, args.num_steps, rng)
+            rollout = next(stream)
             run.log_games(rollout, time.monotonic() - started)
             metrics = learner.update(rollout, rng)
             if not learner.waits_for():
@@ -603,6 +658,7 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
         bar.close()
         run.save()
         run.lock.release()
+        stream.close()
         if args.track:
             tracker.finish()
     if learner.waits_for():
