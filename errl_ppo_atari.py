@@ -9,6 +9,7 @@
 5. Train the actor with PPO on the change in G.
 
 Equations are numbered as in "ELO-Rated Sequence Rewards"; docs/errl.md lists every departure from that paper.
+For the method, read "The method's equations", "Rating" and `train`. The sections between PPO and the loop are storage.
 """
 
 import copy
@@ -24,11 +25,12 @@ import sys
 import time
 import types
 import zipfile
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -66,6 +68,9 @@ class Args:
     wandb_project_name: str = "preference-rl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
+    label_budget: int | None = None  # the most questions that the run may ask; a resume may change it
+    labels_from: list[str] = field(default_factory=list)  # run folders whose answers to learn from as well
+    round_size: int = 25  # under a budget, questions asked at a sitting
     eta: float = 0.01  # Elo's temperature, per step of the mean game
     k_factor: float = 0.04  # K as a fraction of the temperature
     rating: Literal["state", "game"] = "state"  # rate each state on its own, or whole games as the paper does
@@ -99,7 +104,8 @@ METHOD_LIMITS = {
     "eta k_factor rating_learning_rate": (1e-6, 1000),
     "smoothness sparsity": (0, 1000),
     "rating_average": (0, 0.9999),
-    "rating_passes": (1, 10**4),
+    "label_budget": (0, 10**5),
+    "rating_passes round_size": (1, 10**4),
     "rating_states kept_states": (3, 10**4),
     "rating_games replay_games": (8, 10**5),
 }
@@ -107,6 +113,7 @@ ACTION_PENALTY = 4.0
 JUMP = 0.03  # a change in G much above this is cheap for its size
 FIRST_RATING = 8  # games finished before the first rating pass
 
+LONGEST = 10**6  # steps in a game
 LIMITS = METHOD_LIMITS | {
     "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
     "ent_coef vf_coef num_threads": (0, 1000),
@@ -114,14 +121,15 @@ LIMITS = METHOD_LIMITS | {
     "gae_lambda": (0, 1),
     "seed": (0, 2**63),
     "total_timesteps": (1, 10**12),
-    "max_episode_steps": (1, 10**6),
+    "max_episode_steps": (1, LONGEST),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
 MAY_CHANGE = ["total_timesteps", "judge", "device", "num_threads", "overlap", "compile", "run_dir", "resume", "track"]
-MAY_CHANGE += ["wandb_project_name", "wandb_entity"]
+MAY_CHANGE += ["wandb_project_name", "wandb_entity", "label_budget", "round_size"]
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
 WARN_AFTER = 8  # finished games
+STOP = types.SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
 
 
 Metrics = dict[str, Any]  # numbers, or tensors that stay on their device until they are logged
@@ -142,6 +150,18 @@ def blame(subject: object) -> Iterator[None]:
         raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For a wait that may last hours: a signal ends it at once."""
+    try:
+        STOP.at_once = True
+        if STOP.signals:
+            raise KeyboardInterrupt
+        yield
+    finally:
+        STOP.at_once = False
+
+
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
@@ -150,8 +170,8 @@ def checked(args: Args) -> Args:
     """Refuse settings that cannot work, and spell out the game and the run folder."""
     for names, (low, high) in LIMITS.items():
         for name in names.split():
-            if not low <= getattr(args, name) <= high:
-                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {getattr(args, name)}")
+            if (value := getattr(args, name)) is not None and not low <= value <= high:
+                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
     games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
     env_id = args.env_id.removeprefix("ALE/")
     if env_id not in games:
@@ -164,7 +184,7 @@ def checked(args: Args) -> Args:
 
 
 def checked_method(args: Args) -> Args:
-    return replace(args, judge=judge_name(args))
+    return checked_labels(args)
 
 
 @dataclass
@@ -180,6 +200,7 @@ class Game:
     env_seed: int
     resets: int
     inputs: np.ndarray  # a row for each step: its action or, with sticky actions, that of each of its four frames
+    checksum: int  # the CRC-32 of the RAM after each input
 
 
 # ---- Judges: 1 if game a is better, 0 if b is, 0.5 for a draw, None for "cannot say" ----
@@ -212,8 +233,8 @@ def judge_name(args: Args) -> str:
     return f"{Path(file).expanduser().resolve()}:{function}" if file else judge.replace("_", "-")
 
 
-def load_judge(name: str) -> Judge:
-    if name in JUDGES:
+def load_judge(args: Args) -> Judge:
+    if (name := args.judge) in JUDGES:
         return JUDGES[name]
     file, _, function = name.rpartition(":")
     if not file:
@@ -225,6 +246,8 @@ def load_judge(name: str) -> Judge:
         exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
         if not callable(judge := getattr(module, function)):
             raise TypeError(f"{function} is not a function")
+        if hasattr(judge, "prepare"):
+            judge.prepare(args)
     return judge
 
 
@@ -257,6 +280,7 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
         frame_skip=frame_skip,
         stack_num=1,
         max_episode_steps=2**30,  # Atari.step applies the cap
+        render_mode="rgb_array",  # costs nothing until a tool asks for the screen
         **no_screen,
     )
 
@@ -264,14 +288,15 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
 class Atari:
     """The games in play. The caller resets a finished one at once, so EnvPool's late reset step never happens."""
 
-    def __init__(self, args: Args, rng: np.random.Generator):
+    def __init__(self, args: Args, rng: np.random.Generator, seeds: list[int] | None = None):
         n, cap = args.num_envs, args.max_episode_steps
         self.args, self.rng, self.ids = args, rng, np.arange(n, dtype=np.int32)
-        self.seeds = rng.choice(2**31, n, replace=False).tolist()  # one integer would give run 2 the games of run 1
+        self.seeds = seeds or rng.choice(2**31, n, replace=False).tolist()  # one integer gives run 2 run 1's games
         self.pool = make_pool(args, self.seeds)
         self.num_actions = int(self.pool.action_space.n)
         self.frames = np.zeros((n, 2, 128) if args.obs == "ram" else (n, 4, 84, 84), np.uint8)  # the actor's view
-        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])
+        frame = "frame", "u1", self.frames.shape[2:]
+        self.states = np.zeros(n, [frame, ("action", "i4"), ("time", "i4"), ("checksum", "u4")])
         self.score, self.resets, self.held = np.zeros(n), np.zeros(n, int), np.zeros(n, np.int32)
         self.rewards, self.actions = np.zeros((n, cap), np.float32), np.zeros((n, cap), np.int8)
         self.inputs = np.zeros((n, cap, 4 if args.sticky_actions else 1), np.int8)
@@ -285,23 +310,25 @@ class Atari:
 
     def reset(self, ids: np.ndarray) -> None:
         frame = self.observe(*self.pool.reset(ids))
+        self.states[ids] = self.score[ids] = self.held[ids] = 0
         self.frames[ids], self.states["frame"][ids] = frame[:, None], frame
-        self.states["action"][ids] = self.states["time"][ids] = self.score[ids] = self.held[ids] = 0
         self.resets[ids] += 1
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, actions: np.ndarray, inputs: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns which games ended and which were cut. The reward goes into the game's record and nowhere else."""
-        now, frame = self.states["time"].copy(), self.states["frame"]
+        now, frame, checksum = self.states["time"].copy(), self.states["frame"], self.states["checksum"]
         reward, ended = np.zeros(len(now), np.float32), np.zeros(len(now), bool)
         for part in range(self.inputs.shape[2]):
             sticks = self.args.sticky_actions and self.rng.random(len(now)) < 0.25
-            self.inputs[self.ids, now, part] = self.held = np.where(sticks, self.held, actions).astype(np.int32)
+            self.held = (np.where(sticks, self.held, actions) if inputs is None else inputs[:, part]).astype(np.int32)
+            self.inputs[self.ids, now, part] = self.held
             if len(live := self.ids[~ended]):
                 screen, gain, ended[live], _, info = self.pool.step(self.held[live], live)
                 seen = self.observe(screen, info)
                 # Sprites flicker, so a screen is the brighter of the last two frames, as EnvPool's own is.
                 frame[live] = np.maximum(frame[live], seen) if part == 3 and self.args.obs == "pixels" else seen
                 reward[live] += gain
+                checksum[live] = list(map(zlib.crc32, info["ram"], checksum[live].tolist()))
         self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
         self.states["action"], self.states["time"] = actions, now + 1
         self.rewards[self.ids, now], self.actions[self.ids, now] = reward, actions
@@ -314,7 +341,9 @@ class Atari:
         k = int(self.states["time"][i])
         rewards, actions, inputs = (record[i, :k].copy() for record in (self.rewards, self.actions, self.inputs))
         origin = self.args.env_id, self.seeds[i], int(self.resets[i])
-        return Game(float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs)
+        return Game(
+            float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs, int(self.states["checksum"][i])
+        )
 
 
 # ---- Networks ----
@@ -372,7 +401,7 @@ class Agent(nn.Module):
     def __init__(self, obs: str, num_actions: int):
         super().__init__()
         self.ram = obs == "ram"
-        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
         sizes = (256, 128, 128) if self.ram else (512,)
@@ -384,7 +413,7 @@ class Agent(nn.Module):
         return tensor(frames, self.normalise.mean)
 
     def features(self, x: Tensor) -> Tensor:
-        if self.bfloat16 and x.is_cpu:
+        if self.low_precision and x.is_cpu:
             with torch.autocast("cpu"):
                 return self.trunk(self.normalise(x, torch.bfloat16)).float()
         return self.trunk(self.normalise(x))
@@ -408,7 +437,7 @@ class EloCritic(nn.Module):
         self.head = mlp(128 + 1, 64, 64, 1 + num_actions, gain=0.01)
 
     def inputs(self, states: np.ndarray) -> Tensor:
-        frame, time = (tensor(states[field], self.normalise.mean) for field in ("frame", "time"))
+        frame, time = (tensor(states[name], self.normalise.mean) for name in ("frame", "time"))
         return torch.cat([frame.flatten(1), time[:, None] / 1000], dim=1)
 
     def forward(self, states: np.ndarray) -> Tensor:
@@ -446,6 +475,11 @@ def elo_loss(g: Tensor, result: Tensor, expected: Tensor, length: Tensor, k: flo
 def roughness(change: Tensor) -> Tensor:
     """Concave, so that one jump when something happens costs less than a drift, which would pay the actor to stall."""
     return (JUMP * (change.abs() / JUMP).log1p()).mean()
+
+
+def questions_due(progress: float, budget: int) -> int:
+    """An eleventh at once, then a rate that falls as 1 / (1 + 10 progress), until nine tenths of the run."""
+    return min(budget, math.ceil(budget * (1 + 10 * math.log(1 + 10 * progress, 10)) / 11))
 
 
 def actor_reward(before: Tensor, after: Tensor) -> Tensor:
@@ -527,6 +561,14 @@ def in_batches(function: Callable[[Any], Tensor], rows: np.ndarray | Tensor) -> 
 # ---- Rating ----
 
 
+def pack(steps: np.ndarray) -> bytes:
+    return zlib.compress(steps.tobytes(), 1)  # one step is much like the next
+
+
+def unpack(packed: bytes, dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(packed), dtype)
+
+
 class Rater:
     """The replay of finished games, and the Elo critic that learns from the judge's verdicts on them."""
 
@@ -539,8 +581,10 @@ class Rater:
         self.kept = np.zeros((args.num_envs, args.kept_states), self.dtype)  # of the games in play
         self.replay: list[tuple[Game, np.ndarray]] = []
         self.waiting: list[tuple[Game, np.ndarray]] = []
+        self.labels = Labels(args, judge, envs.num_actions)
+        self.matches: list[tuple[np.ndarray, float, bytes]] = []  # two games' states, the verdict, the states packed
         self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, rating gap and score gap
-        self.games = self.questions = self.decided = 0
+        self.step = self.games = self.games_at_round = self.questions = self.decided = 0
 
     def keep(self, rollout: Rollout, rng: np.random.Generator) -> Iterator[tuple[Game, np.ndarray]]:
         """Each game that finished, with its first state, its last, and a uniform sample of those between."""
@@ -554,17 +598,26 @@ class Rater:
             if stretch.over:
                 yield stretch.game, kept.copy()
 
+    def sample(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The same, of a game whose states are all at hand."""
+        last = len(states) - 1
+        return states[[0, last, *rng.integers(min(1, last - 1), last, self.args.kept_states - 2)]]
+
+    def test(self, a: tuple[Game, np.ndarray], b: tuple[Game, np.ndarray], verdict: float) -> None:
+        g = in_batches(self.average, np.stack([a[1], b[1]])).sum(2)
+        summed = game_rating(g, tensor([[a[0].length], [b[0].length]], g), self.args.gamma)[:, 0]
+        ratings = summed if self.args.rating == "game" else g[:, 2:].mean(1)
+        self.held_out.append([verdict, (ratings[0] - ratings[1]).item(), a[0].score - b[0].score])
+
     def add(self, finished: list[tuple[Game, np.ndarray]], rng: np.random.Generator) -> None:
-        """Games join the replay in twos, once G has been tested on them."""
+        """Games join the replay in twos. If questions are free, G is first tested on them."""
         self.waiting += finished
         while len(self.waiting) >= 2:
-            (a, kept_a), (b, kept_b) = self.waiting[:2]
-            self.questions += 1
-            if (verdict := ask(self.judge, a, b)) is not None:
-                g = in_batches(self.average, np.stack([kept_a, kept_b])).sum(2)
-                whole = game_rating(g, tensor([[a.length], [b.length]], g), self.args.gamma)[:, 0]
-                ratings = whole if self.args.rating == "game" else g[:, 2:].mean(1)
-                self.held_out.append([verdict, (ratings[0] - ratings[1]).item(), a.score - b.score])
+            if self.args.label_budget is None:
+                a, b = self.waiting[:2]
+                self.questions += 1
+                if (verdict := ask(self.judge, a[0], b[0])) is not None:
+                    self.test(a, b, verdict)
             self.store(self.waiting.pop(0), rng)
             self.store(self.waiting.pop(0), rng)
 
@@ -577,28 +630,56 @@ class Rater:
             if (slot := rng.integers(self.games - len(self.replay) + half)) < half:
                 self.replay[slot] = older
 
+    def remember(self, a: np.ndarray, b: np.ndarray, verdict: float) -> None:
+        self.matches.append((states := np.stack([a, b]), verdict, pack(states)))
+        self.decided += verdict != 0.5
+
+    def ask_round(self, budget: int, progress: float, rng: np.random.Generator) -> None:
+        """Once a round is due and enough games are new, match each of some new ones with an earlier one."""
+        size, new = min(self.args.round_size, budget - self.labels.asked), self.games - self.games_at_round
+        if self.labels.asked >= questions_due(progress, budget) or new < size:
+            return
+        self.games_at_round, stored = self.games, len(self.replay)
+        later = rng.permutation(np.arange(max(1, stored - new, stored - self.args.replay_games // 2), stored))[:size]
+        pairs = [[self.replay[k] for k in rng.permutation([i, rng.integers(i)])] for i in later]  # on either side
+        for i, verdict in self.labels.ask([(a[0], b[0]) for a, b in pairs]):
+            a, b = pairs[i]
+            self.remember(a[1], b[1], verdict)
+            self.test(a, b, verdict)
+
+    def draw(self, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray, float]]:
+        """Stored matches and, if questions are free, new ones between games paired by a shuffle."""
+        stored = [self.matches[i] for i in rng.permutation(len(self.matches))[: self.args.rating_games // 2]]
+        matches = [(states[0], states[1], verdict) for states, verdict, _ in stored]
+        if self.args.label_budget is None:
+            drawn = [self.replay[i] for i in rng.permutation(len(self.replay))[: self.args.rating_games]]
+            for (a, kept_a), (b, kept_b) in zip(drawn[::2], drawn[1::2], strict=False):
+                self.questions += 1
+                if (verdict := ask(self.judge, a, b)) is not None:
+                    matches.append((kept_a, kept_b, verdict))
+                    self.decided += verdict != 0.5
+        return matches
+
     def rating_pass(self, rollout: Rollout, rng: np.random.Generator) -> Metrics:
         """Algorithm 1, lines 4 to 9."""
         args = self.args
-        drawn = [self.replay[i] for i in rng.permutation(len(self.replay))[: args.rating_games]]
-        pairs = [(a, b, ask(self.judge, a[0], b[0])) for a, b in zip(drawn[::2], drawn[1::2], strict=False)]
-        self.questions += len(pairs)
-        sides = [side for a, b, s in pairs if s is not None for side in ((*a, s, 1), (*b, 1 - s, -1))]
-        if not sides:
+        if not (sides := [side for a, b, s in self.draw(rng) for side in ((a, s), (b, 1 - s))]):
             return {}
-        games, kept, results, offsets = zip(*sides, strict=True)
-        opponent = np.arange(len(games)) + offsets
-        self.decided += sum(s != 0.5 for s in results) // 2
+        games, results = zip(*sides, strict=True)
+        opponent = np.arange(len(games)) ^ 1
+        start, end = np.array([states["time"][:2] for states in games]).T
         m = args.rating_states * max(1, args.rating_games // len(games) // 2)  # few games: more states of each
         slots = rng.integers(2, args.kept_states, (len(games), m))
         if args.rating == "game":
             slots[:, :2] = 0, 1
         else:
             slots[rng.random(slots.shape) < 1 / 8] = 1  # a game's last state says most about its result
-        parts = self.critic(np.stack([states[slot] for states, slot in zip(kept, slots, strict=True)]))
+        parts = self.critic(np.stack([states[slot] for states, slot in zip(games, slots, strict=True)]))
         g = parts.sum(2)
-        result, length = tensor([results, [game.length for game in games]], g, np.float32)[..., None]
-        mean_length = sum(game.length for game in games) / len(games)
+        if start.any():  # a verdict on clips, from PBRL, is about what changed in them
+            g = g - self.critic(np.stack([states[:1] for states in games]))[..., 0]
+        result, length = tensor([results, end - start], g, np.float32)[..., None]
+        mean_length = float((end - start).mean())
         temperature = args.eta * mean_length
         if args.rating == "game":
             rating, g = game_rating(g, length, args.gamma), g[:, 2:]
@@ -622,19 +703,29 @@ class Rater:
         return self.args.smoothness * roughness(after - before) + self.args.sparsity * inputs_used + of_action
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> Metrics:
+        progress, self.step = self.step / self.args.total_timesteps, self.step + rollout.after.size
         self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
         self.add(list(self.keep(rollout, rng)), rng)
+        for match in self.labels.catch_up(lambda _, states: self.sample(states, rng)):
+            self.remember(*match)
         if len(self.replay) < FIRST_RATING:
             return {}
+        if self.args.label_budget is not None:
+            self.ask_round(self.args.label_budget, progress, rng)
+        if not self.decided:
+            self.labels.check_budget()
         for _ in range(self.args.rating_passes):
             metrics = self.rating_pass(rollout, rng)
         for slow, fast in zip(self.average.parameters(), self.critic.parameters(), strict=True):
             slow.data.lerp_(fast.data, 1 - self.args.rating_average)
-        return metrics | soundness(np.array(self.held_out).reshape(-1, 3)) | {"elo/questions": self.questions}
+        metrics |= {"elo/questions": self.questions + self.labels.asked} | getattr(self.judge, "metrics", {})
+        return metrics | soundness(np.array(self.held_out).reshape(-1, 3))
 
     def waits_for(self) -> str:
         if len(self.replay) < FIRST_RATING:
             return f"rating starts once {FIRST_RATING} games have finished"
+        if not (self.decided or self.questions or self.labels.asked):
+            return "the first round starts once --round-size games have finished"
         return "" if self.decided else "the judge has only drawn or passed so far"
 
     def rewards(self, rollout: Rollout) -> Tensor:
@@ -648,14 +739,18 @@ class Rater:
         ]
         return {name: getattr(self, name).state_dict() for name in ("critic", "average", "optimizer")} | {
             "games": [(game, torch.from_numpy(kept.view(np.uint8))) for game, kept in games],
-            "counts": (len(self.replay), self.games, self.questions, self.decided),
+            "matches": [(packed, verdict) for _, verdict, packed in self.matches],
+            "counts": (len(self.replay), self.step, self.games, self.games_at_round, self.questions, self.decided),
+            "labels": (self.labels.asked, self.labels.borrowed),
             "held_out": list(self.held_out),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in "critic", "average", "optimizer":
             getattr(self, name).load_state_dict(saved[name])
-        in_replay, self.games, self.questions, self.decided = saved["counts"]
+        in_replay, self.step, self.games, self.games_at_round, self.questions, self.decided = saved["counts"]
+        self.labels.asked, self.labels.borrowed = saved["labels"]
+        self.matches += [(unpack(packed, self.dtype).reshape(2, -1), s, packed) for packed, s in saved["matches"]]
         for i, (game, kept) in enumerate(saved["games"]):
             fields: dict[str, Any] = {k: v.numpy() if isinstance(v, Tensor) else v for k, v in game.items()}
             (self.replay if i < in_replay else self.waiting).append((Game(**fields), kept.numpy().view(self.dtype)))
@@ -778,7 +873,7 @@ class Run:
             self.id, self.checkpoint = old["id"], self.read_checkpoint()
         versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
         config = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM, "id": self.id, "args": asdict(args)}
-        config |= {"hashes": hashes, "versions": versions}
+        config |= {"script": Path(__file__).name, "hashes": hashes, "versions": versions}
         write(self.dir / "config.json", json.dumps(config, indent=2).encode())
 
     def read_checkpoint(self) -> dict[str, Any] | None:
@@ -848,19 +943,223 @@ class Run:
         self.saved_at = time.monotonic()
 
 
+# ---- Questions and answers on disk ----
+
+Pair = tuple[Game, Game]
+Line = tuple[str, Game]  # a stored game, and the file and line that it came from
+
+
+def json_lines(*records: dict[str, Any]) -> bytes:
+    lines = [json.dumps({"format_version": FORMAT_VERSION} | record, separators=(",", ":")) for record in records]
+    return "".join(line + "\n" for line in lines).encode()
+
+
+def read_lines(path: Path, key: str, parse: Callable[[str, Any], Any], mend: bool = False) -> dict[int, Any]:
+    """A JSON Lines file, by each line's number under `key`. To `mend` it is to make it safe to add to."""
+    with blame(f"cannot read {path}"):
+        lines, found = path.read_text("utf-8-sig", "replace").split("\n"), {}
+    unended = bool(lines[-1])
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with blame(place := f"{path}, line {number}"):
+                try:
+                    record = json.loads(line)
+                except json.JSONDecodeError as error:
+                    if number < len(lines):
+                        raise ValueError(f"damaged at column {error.colno}: {error.msg}") from None
+                    warn(f"{place} was cut short, and is skipped")
+                    lines[-1] = ""
+                    break
+                if whole(record, "format_version", 1) > FORMAT_VERSION:
+                    raise ValueError("a later release wrote it")
+                if whole(record, key, 1) in found:
+                    raise ValueError(f"{key} {record[key]} is on an earlier line too")
+                found[record[key]] = parse(place, record)
+    if mend and unended:
+        write(path, "".join(line + "\n" for line in lines if line).encode())
+    return found
+
+
+def whole(record: dict[str, Any], name: str, low: int, high: int = 2**32 - 1) -> int:
+    if type(value := record.get(name)) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
+    return value
+
+
+def read_games(path: Path, env_id: str, num_actions: int, mend: bool = False) -> dict[int, Line]:
+    """The games as they are stored: without their rewards, which a replay gives back."""
+
+    def parse(place: str, record: dict[str, Any]) -> Line:
+        if (theirs := (record["env_id"], record["num_actions"])) != (env_id, num_actions):
+            raise ValueError("it is {} with {} actions, not {} with {}".format(*theirs, env_id, num_actions))
+        inputs, actions = np.array(record["inputs"]), np.array(record["actions"])
+        for values in inputs, actions:  # EnvPool takes a bad action in silence, or crashes
+            if values.ndim != 1 or values.dtype != int or values.min() < 0 or values.max() >= num_actions:
+                raise ValueError(f"an action is out of range: {env_id} has 0 to {num_actions - 1}")
+        inputs = inputs.astype(np.int8).reshape(-1, 4 if record["sticky_actions"] else 1)
+        if (length := whole(record, "length", 1, min(len(inputs), LONGEST))) != len(actions):
+            raise ValueError(f"its length is {length}, but it has {len(actions)} actions")
+        origin = env_id, whole(record, "env_seed", 0, 2**31 - 1), whole(record, "resets", 1, 10**6), inputs
+        played = float(record["score"]), length, np.zeros(0), actions.astype(np.int8), bool(record["cut"])
+        return place, Game(*played, *origin, whole(record, "checksum", 0))
+
+    return read_lines(path, "game", parse, mend)
+
+
+def read_labels(path: Path, games: dict[int, Line], mend: bool = False) -> dict[int, tuple[Line, Line, float | None]]:
+    def parse(place: str, record: dict[str, Any]) -> tuple[Line, Line, float | None]:
+        if record["verdict"] not in (0, 0.5, 1, None):
+            raise ValueError(f"the verdict is {record['verdict']!r:.40}, not 1, 0, 0.5 or null")
+        if missing := {whole(record, "a", 1), whole(record, "b", 1)} - games.keys():
+            raise ValueError(f"games.jsonl has no game {missing.pop()}")
+        return games[record["a"]], games[record["b"]], None if record["verdict"] is None else float(record["verdict"])
+
+    return read_lines(path, "question", parse, mend)
+
+
+def earlier_answers(args: Args) -> list[tuple[Line, Line, float | None]]:
+    """Those of --labels-from, less the passes."""
+    answers: list[tuple[Line, Line, float | None]] = []
+    for run in args.labels_from:
+        games = read_games(Path(run, "games.jsonl"), args.env_id, int(make_pool(args, [0]).action_space.n))
+        answers += [label for label in read_labels(Path(run, "labels.jsonl"), games).values() if label[2] is not None]
+    return answers
+
+
+def checked_labels(args: Args) -> Args:
+    runs = dict.fromkeys(str(Path(run).expanduser().resolve()) for run in args.labels_from)
+    args = replace(args, judge=judge_name(args), labels_from=list(runs))
+    if not args.resume and all(verdict == 0.5 for _, _, verdict in earlier_answers(args)) and args.label_budget == 0:
+        raise RunError("--label-budget 0 leaves no answers to learn from, unless --labels-from has one that is no draw")
+    return args
+
+
+class Replayer:
+    """Plays stored games again. One that follows the last in the same environment carries on from it."""
+
+    def __init__(self, args: Args):
+        self.args = replace(args, num_envs=1, num_threads=1, max_episode_steps=LONGEST, judge="")
+        self.envs: Atari | None = None
+
+    def before(self, game: Game) -> Atari:
+        """An environment that has played nothing that the game or clip had not when it began."""
+        if (envs := self.envs) and (envs.seeds, envs.inputs.shape[2]) == ([game.env_seed], game.inputs.shape[1]):
+            played, lead_in = envs.inputs[0, : envs.states["time"][0]], game.inputs[: -game.length]
+            on_course = envs.resets[0] == game.resets and np.array_equal(played, lead_in[: len(played)])
+            if on_course or envs.resets[0] < game.resets:
+                return envs
+        args = replace(self.args, env_id=game.env_id, sticky_actions=game.inputs.shape[1] == 4)
+        return Atari(args, np.random.default_rng(0), [game.env_seed])
+
+    def play(self, game: Game) -> Iterator[Atari]:
+        """The environment at the game's or clip's first state, and after each of its steps."""
+        envs = self.envs = self.before(game)
+        while envs.resets[0] < game.resets:
+            envs.reset(envs.ids)
+        actions = np.concatenate([game.inputs[: -game.length, -1], game.actions])
+        for t in range(envs.states["time"][0], len(actions)):
+            if t >= len(actions) - game.length:
+                yield envs
+            envs.step(actions[t : t + 1], game.inputs[t : t + 1])
+        if envs.states["checksum"][0] != game.checksum:
+            raise ValueError("the replay does not match the stored checksum")
+        yield envs
+
+    def rebuild(self, place: str, game: Game) -> tuple[Game, np.ndarray]:
+        """A stored game with its rewards, and every state of it."""
+        with blame(place), interruptible():
+            states = [(envs := now).states.copy() for now in self.play(game)]
+        return replace(game, rewards=envs.game(0, game.cut).rewards[-game.length :]), np.concatenate(states)
+
+
+class Labels:
+    """Questions go to disk before they are asked, and each answer before the next. No resume cuts them back."""
+
+    def __init__(self, args: Args, judge: Judge, num_actions: int):
+        self.args, self.judge, self.num_actions, self.dir = args, judge, num_actions, Path(args.run_dir)
+        self.asked, self.borrowed = 0, False  # what the learner has taken in, and so what its checkpoint holds
+        self.caught_up, self.last_game = False, 0
+        self.numbers: dict[tuple[int, ...], int] = {}
+
+    @staticmethod
+    def key(game: Game) -> tuple[int, ...]:
+        return game.env_seed, game.resets, game.length, game.checksum, zlib.crc32(game.actions.tobytes())
+
+    def catch_up(self, keep: Callable[[Game, np.ndarray], Any]) -> Iterator[tuple[Any, Any, float]]:
+        """Answers that the checkpoint lacks, then those to pending questions, with what `keep` takes of each game."""
+        if self.caught_up:
+            return
+        args, replayer, self.caught_up = self.args, Replayer(self.args), True
+        games, labels, pending = {}, {}, {}
+        if (self.dir / "games.jsonl").exists():
+            games = read_games(self.dir / "games.jsonl", args.env_id, self.num_actions, mend=True)
+        if (self.dir / "labels.jsonl").exists():
+            labels = read_labels(self.dir / "labels.jsonl", games, mend=True)
+        if (self.dir / "pending.jsonl").exists() and args.label_budget:
+            pending = read_labels(self.dir / "pending.jsonl", games)
+        self.numbers, self.last_game = {self.key(game): n for n, (_, game) in games.items()}, max(games, default=0)
+        asked, borrowed = max([self.asked, *labels]), [] if self.borrowed else earlier_answers(args)
+        missed = borrowed + [label for n, label in labels.items() if n > self.asked and label[2] is not None]
+        waiting = [label for n, label in pending.items() if asked < n <= (args.label_budget or 0)]
+        needed, kept = dict(line for label in missed + waiting for line in label[:2]), {}
+        order = sorted(needed, key=lambda place: ((g := needed[place]).env_seed, g.resets, len(g.inputs)))
+        for place in tqdm(order, "replaying", unit="game", leave=False, delay=1):
+            needed[place], states = replayer.rebuild(place, needed[place])
+            kept[place] = keep(needed[place], states)
+        yield from ((kept[a], kept[b], verdict) for (a, _), (b, _), verdict in missed if verdict is not None)
+        if args.labels_from and not self.borrowed:
+            tqdm.write(f"loaded {len(borrowed)} answers from {', '.join(args.labels_from)}", file=sys.stderr)
+        self.asked, self.borrowed = asked, True
+        places = [(a, b) for (a, _), (b, _), _ in waiting]
+        for i, verdict in self.ask([(needed[a], needed[b]) for a, b in places]):
+            yield kept[places[i][0]], kept[places[i][1]], verdict
+
+    def record(self, game: Game) -> dict[str, Any]:
+        self.last_game = self.numbers[self.key(game)] = self.last_game + 1
+        record = {"game": self.last_game, "num_actions": self.num_actions, "sticky_actions": game.inputs.shape[1] == 4}
+        lists = {"actions": game.actions.tolist(), "inputs": game.inputs.ravel().tolist()}
+        return record | {name: value for name, value in vars(game).items() if np.isscalar(value)} | lists
+
+    def ask(self, pairs: list[Pair]) -> Iterator[tuple[int, float]]:
+        """The place and the verdict of each pair that gets one."""
+        if not pairs:
+            return
+        new = [self.record(game) for pair in pairs for game in pair if self.key(game) not in self.numbers]
+        write(self.dir / "games.jsonl", json_lines(*new), append=True)
+        questions = [
+            {"question": n, "a": self.numbers[self.key(a)], "b": self.numbers[self.key(b)], "verdict": None}
+            for n, (a, b) in enumerate(pairs, self.asked + 1)
+        ]
+        write(self.dir / "pending.jsonl", json_lines(*questions))
+        for i, (question, pair) in enumerate(zip(questions, pairs, strict=True)):
+            with interruptible():
+                verdict = ask(self.judge, *pair)
+            answer = question | {"verdict": verdict, "judge": Path(self.args.judge).name}
+            write(self.dir / "labels.jsonl", json_lines(answer), append=True)
+            self.asked += 1
+            if verdict is not None:
+                yield i, verdict
+        (self.dir / "pending.jsonl").unlink()
+
+    def check_budget(self) -> None:
+        """For a learner that has no answer yet but draws."""
+        if self.args.label_budget is not None and self.asked >= self.args.label_budget:
+            raise RunError("the budget went on draws and passes: resume with a larger --label-budget")
+
+
 # ---- The loop ----
 
 
-def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
+def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> Agent:
     args = checked(args)
-    judge = load_judge(args.judge)
+    judge = load_judge(args)
     with blame(f"--device {args.device} is not available"):
         device = torch.device(args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
     with blame("--compile does not work here"):
         compiled(lambda x: x + 1, args.compile)(torch.zeros(1, device=device))
     if args.track:
-        with blame("--track needs `wandb login` or WANDB_MODE=offline"):
+        with blame("--track needs `wandb login` or WANDB_MODE=offline"), interruptible():
             import wandb  # slow to import
 
             if wandb.setup().settings.mode == "online":
@@ -905,8 +1204,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
             if time.monotonic() - run.saved_at > CHECKPOINT_SECONDS:
                 run.save()
     finally:
-        bar.close()
         run.save()
+        bar.close()
         run.lock.release()
         stream.close()
         if args.track:
@@ -930,25 +1229,25 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def main() -> None:
-    caught: list[int] = []
-
     def stop(number: int, _: object) -> None:
-        if caught and number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the iteration to end
-        caught.append(number)
+        STOP.signals.append(number)
+        if STOP.at_once or STOP.signals.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait either
+            raise KeyboardInterrupt
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, stop)
     try:
-        train(parse_args(), lambda: caught)
+        train(parse_args())
     except RunError as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         pass
-    if caught:
+    if STOP.signals:
         print("stopped: add --resume and the run folder as --run-dir to carry on", file=sys.stderr)
-        sys.exit(128 + caught[0])
+        sys.exit(128 + STOP.signals[0])
 
 
 if __name__ == "__main__":

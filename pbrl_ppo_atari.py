@@ -10,6 +10,8 @@
 
 The method is that of Christiano et al. 2017, with equations numbered as in "ELO-Rated Sequence Rewards";
 docs/pbrl.md lists every departure from those papers.
+For the method, read "The method's equations", "Learning the reward" and `train`.
+The sections between PPO and the loop are storage.
 """
 
 import copy
@@ -31,7 +33,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -71,6 +73,7 @@ class Args:
 
     segment_length: int = 25  # steps in a clip; 0 asks about whole games
     label_budget: int = 5500  # the most questions that the run may ask; a resume may change it
+    labels_from: list[str] = field(default_factory=list)  # run folders whose answers to learn from as well
     queries: Literal["disagreement", "uniform"] = "disagreement"  # how pairs are chosen
     label_noise: float = 0.1  # the share of answers that the loss takes to be random
     ensemble_size: int = 3  # reward models, each fitted to its own resample of the answers
@@ -111,6 +114,7 @@ METHOD_LIMITS = {
 }
 CANDIDATES = 10  # pairs drawn for each that is asked by disagreement
 
+LONGEST = 10**6  # steps in a game
 LIMITS = METHOD_LIMITS | {
     "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
     "ent_coef vf_coef num_threads": (0, 1000),
@@ -118,7 +122,7 @@ LIMITS = METHOD_LIMITS | {
     "gae_lambda": (0, 1),
     "seed": (0, 2**63),
     "total_timesteps": (1, 10**12),
-    "max_episode_steps": (1, 10**6),
+    "max_episode_steps": (1, LONGEST),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
 MAY_CHANGE = ["total_timesteps", "judge", "device", "num_threads", "overlap", "compile", "run_dir", "resume", "track"]
@@ -126,6 +130,7 @@ MAY_CHANGE += ["wandb_project_name", "wandb_entity", "label_budget"]
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
 WARN_AFTER = 8  # finished games
+STOP = types.SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
 
 
 Metrics = dict[str, Any]  # numbers, or tensors that stay on their device until they are logged
@@ -146,6 +151,18 @@ def blame(subject: object) -> Iterator[None]:
         raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For a wait that may last hours: a signal ends it at once."""
+    try:
+        STOP.at_once = True
+        if STOP.signals:
+            raise KeyboardInterrupt
+        yield
+    finally:
+        STOP.at_once = False
+
+
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
@@ -154,8 +171,8 @@ def checked(args: Args) -> Args:
     """Refuse settings that cannot work, and spell out the game and the run folder."""
     for names, (low, high) in LIMITS.items():
         for name in names.split():
-            if not low <= getattr(args, name) <= high:
-                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {getattr(args, name)}")
+            if (value := getattr(args, name)) is not None and not low <= value <= high:
+                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
     games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
     env_id = args.env_id.removeprefix("ALE/")
     if env_id not in games:
@@ -168,11 +185,9 @@ def checked(args: Args) -> Args:
 
 
 def checked_method(args: Args) -> Args:
-    if args.label_budget == 0 and not args.resume:
-        raise RunError("--label-budget 0 leaves a new run no answers to learn from")
     if args.segment_length > min(args.num_steps, args.max_episode_steps):
         raise RunError("a clip must fit in --num-steps and --max-episode-steps: raise them, or lower --segment-length")
-    return replace(args, judge=judge_name(args))
+    return checked_labels(args)
 
 
 @dataclass
@@ -188,6 +203,7 @@ class Game:
     env_seed: int
     resets: int
     inputs: np.ndarray  # a row for each step: its action or, with sticky actions, that of each of its four frames
+    checksum: int  # the CRC-32 of the RAM after each input
 
 
 # ---- Judges: 1 if game a is better, 0 if b is, 0.5 for a draw, None for "cannot say" ----
@@ -220,8 +236,8 @@ def judge_name(args: Args) -> str:
     return f"{Path(file).expanduser().resolve()}:{function}" if file else judge.replace("_", "-")
 
 
-def load_judge(name: str) -> Judge:
-    if name in JUDGES:
+def load_judge(args: Args) -> Judge:
+    if (name := args.judge) in JUDGES:
         return JUDGES[name]
     file, _, function = name.rpartition(":")
     if not file:
@@ -233,6 +249,8 @@ def load_judge(name: str) -> Judge:
         exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
         if not callable(judge := getattr(module, function)):
             raise TypeError(f"{function} is not a function")
+        if hasattr(judge, "prepare"):
+            judge.prepare(args)
     return judge
 
 
@@ -265,6 +283,7 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
         frame_skip=frame_skip,
         stack_num=1,
         max_episode_steps=2**30,  # Atari.step applies the cap
+        render_mode="rgb_array",  # costs nothing until a tool asks for the screen
         **no_screen,
     )
 
@@ -272,14 +291,15 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
 class Atari:
     """The games in play. The caller resets a finished one at once, so EnvPool's late reset step never happens."""
 
-    def __init__(self, args: Args, rng: np.random.Generator):
+    def __init__(self, args: Args, rng: np.random.Generator, seeds: list[int] | None = None):
         n, cap = args.num_envs, args.max_episode_steps
         self.args, self.rng, self.ids = args, rng, np.arange(n, dtype=np.int32)
-        self.seeds = rng.choice(2**31, n, replace=False).tolist()  # one integer would give run 2 the games of run 1
+        self.seeds = seeds or rng.choice(2**31, n, replace=False).tolist()  # one integer gives run 2 run 1's games
         self.pool = make_pool(args, self.seeds)
         self.num_actions = int(self.pool.action_space.n)
         self.frames = np.zeros((n, 2, 128) if args.obs == "ram" else (n, 4, 84, 84), np.uint8)  # the actor's view
-        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])
+        frame = "frame", "u1", self.frames.shape[2:]
+        self.states = np.zeros(n, [frame, ("action", "i4"), ("time", "i4"), ("checksum", "u4")])
         self.score, self.resets, self.held = np.zeros(n), np.zeros(n, int), np.zeros(n, np.int32)
         self.rewards, self.actions = np.zeros((n, cap), np.float32), np.zeros((n, cap), np.int8)
         self.inputs = np.zeros((n, cap, 4 if args.sticky_actions else 1), np.int8)
@@ -293,23 +313,25 @@ class Atari:
 
     def reset(self, ids: np.ndarray) -> None:
         frame = self.observe(*self.pool.reset(ids))
+        self.states[ids] = self.score[ids] = self.held[ids] = 0
         self.frames[ids], self.states["frame"][ids] = frame[:, None], frame
-        self.states["action"][ids] = self.states["time"][ids] = self.score[ids] = self.held[ids] = 0
         self.resets[ids] += 1
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, actions: np.ndarray, inputs: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns which games ended and which were cut. The reward goes into the game's record and nowhere else."""
-        now, frame = self.states["time"].copy(), self.states["frame"]
+        now, frame, checksum = self.states["time"].copy(), self.states["frame"], self.states["checksum"]
         reward, ended = np.zeros(len(now), np.float32), np.zeros(len(now), bool)
         for part in range(self.inputs.shape[2]):
             sticks = self.args.sticky_actions and self.rng.random(len(now)) < 0.25
-            self.inputs[self.ids, now, part] = self.held = np.where(sticks, self.held, actions).astype(np.int32)
+            self.held = (np.where(sticks, self.held, actions) if inputs is None else inputs[:, part]).astype(np.int32)
+            self.inputs[self.ids, now, part] = self.held
             if len(live := self.ids[~ended]):
                 screen, gain, ended[live], _, info = self.pool.step(self.held[live], live)
                 seen = self.observe(screen, info)
                 # Sprites flicker, so a screen is the brighter of the last two frames, as EnvPool's own is.
                 frame[live] = np.maximum(frame[live], seen) if part == 3 and self.args.obs == "pixels" else seen
                 reward[live] += gain
+                checksum[live] = list(map(zlib.crc32, info["ram"], checksum[live].tolist()))
         self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
         self.states["action"], self.states["time"] = actions, now + 1
         self.rewards[self.ids, now], self.actions[self.ids, now] = reward, actions
@@ -322,7 +344,9 @@ class Atari:
         k = int(self.states["time"][i])
         rewards, actions, inputs = (record[i, :k].copy() for record in (self.rewards, self.actions, self.inputs))
         origin = self.args.env_id, self.seeds[i], int(self.resets[i])
-        return Game(float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs)
+        return Game(
+            float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs, int(self.states["checksum"][i])
+        )
 
 
 # ---- Networks ----
@@ -380,7 +404,7 @@ class Agent(nn.Module):
     def __init__(self, obs: str, num_actions: int):
         super().__init__()
         self.ram = obs == "ram"
-        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
         sizes = (256, 128, 128) if self.ram else (512,)
@@ -392,7 +416,7 @@ class Agent(nn.Module):
         return tensor(frames, self.normalise.mean)
 
     def features(self, x: Tensor) -> Tensor:
-        if self.bfloat16 and x.is_cpu:
+        if self.low_precision and x.is_cpu:
             with torch.autocast("cpu"):
                 return self.trunk(self.normalise(x, torch.bfloat16)).float()
         return self.trunk(self.normalise(x))
@@ -594,7 +618,9 @@ def clips(rollout: Rollout, k: int, rng: np.random.Generator) -> Iterator[tuple[
             end = game.length - size + last
             rewards, actions, inputs = game.rewards[end - k : end], game.actions[end - k : end], game.inputs[:end]
             clip = replace(game, score=float(rewards.sum()), length=k, rewards=rewards, actions=actions, inputs=inputs)
-            yield replace(clip, cut=game.cut and end == game.length), stretch.rows[last - k : last]
+            rows = stretch.rows[last - k : last]
+            checksum = int(rollout.states["checksum"][rollout.after.flat[rows[-1]]])
+            yield replace(clip, cut=game.cut and end == game.length, checksum=checksum), rows
 
 
 Stored = tuple[int, bytes]  # a segment's length, and its packed steps
@@ -621,13 +647,10 @@ class RewardLearner:
         room = 0 if args.segment_length else min(args.kept_steps, args.max_episode_steps)
         self.kept = np.zeros((args.num_envs, room), self.dtype)  # of the games in play
         self.recent: deque[Segment] = deque(maxlen=16)  # partners for new segments, since whole games come singly
-        self.labels: deque[tuple[Stored, Stored, float, list[int]]] = deque()  # a, b, the verdict, members' weights
+        self.labels = Labels(args, judge, envs.num_actions)
+        self.store: deque[tuple[Stored, Stored, float, list[int]]] = deque()  # a, b, the verdict, members' weights
         self.held_out: deque[bool] = deque(maxlen=100)
-        self.step = self.decided = self.questions = 0
-        self.ledger = Path(args.run_dir, "questions.txt")  # a checkpoint alone would forget some after a crash
-        if self.ledger.exists():
-            with blame(f"{self.ledger} is damaged"):
-                self.questions = int(self.ledger.read_bytes())
+        self.step = self.decided = 0
 
     def choose(self, new: list[Segment], count: int, rng: np.random.Generator) -> list[tuple[Segment, Segment]]:
         """Pairs of a new segment and an earlier one, none twice."""
@@ -644,27 +667,35 @@ class RewardLearner:
             later, earlier = np.stack([later, earlier])[:, np.argsort(-spread, kind="stable")]
         return [(pool[i], pool[j]) for i, j in zip(later[:count], earlier[:count], strict=True)]
 
-    def query(self, a: Segment, b: Segment, rng: np.random.Generator) -> None:
-        self.questions += 1
-        write(self.ledger, b"%d\n" % self.questions)
-        if (verdict := ask(self.judge, a.game, b.game)) is None:
-            return
-        if verdict != 0.5:
-            self.decided += 1
-            self.held_out.append(bool((a.game.length * a.rewards - b.game.length * b.rewards).sum() > 0) == verdict)
+    def query(self, pairs: list[tuple[Segment, Segment]], rng: np.random.Generator) -> None:
+        for i, verdict in self.labels.ask([(a.game, b.game) for a, b in pairs]):
+            a, b = pairs[i]
+            self.remember(a.stored, b.stored, verdict, rng)
+            if verdict != 0.5:
+                gap = (a.game.length * a.rewards - b.game.length * b.rewards).sum()
+                self.held_out.append(bool(gap > 0) == verdict)
+
+    def replayed(self, game: Game, states: np.ndarray, rng: np.random.Generator) -> Stored:
+        times = np.sort(rng.permutation(game.length)[: self.args.kept_steps])
+        steps = np.empty(len(times), self.dtype)
+        steps["frames"], steps["action"] = states["frame"][np.stack([times, times + 1], 1)], game.actions[times]
+        return game.length, pack(steps)
+
+    def remember(self, a: Stored, b: Stored, verdict: float, rng: np.random.Generator) -> None:
         size = self.args.ensemble_size
         weights = rng.poisson(size=size).tolist() if size > 1 else [1]  # its count in each member's resample
-        self.labels.append((a.stored, b.stored, verdict, weights))
+        self.store.append((a, b, verdict, weights))
+        self.decided += verdict != 0.5
 
     def forget(self) -> None:
-        size = sum(len(a[1]) + len(b[1]) for a, b, _, _ in self.labels)
-        while size > self.args.store_megabytes * 1e6 and len(self.labels) > 1:
-            size -= sum(len(packed) for _, packed in self.labels.popleft()[:2])
+        size = sum(len(a[1]) + len(b[1]) for a, b, _, _ in self.store)
+        while size > self.args.store_megabytes * 1e6 and len(self.store) > 1:
+            size -= sum(len(packed) for _, packed in self.store.popleft()[:2])
 
     def fit(self, mean_length: float, rng: np.random.Generator) -> Metrics:
         args = self.args
-        pairs = math.ceil(args.reward_batch / (2 * (args.segment_length or min(mean_length, args.kept_steps))))
-        drawn = [self.labels[i] for i in rng.integers(len(self.labels), size=pairs)]
+        pairs = math.ceil(args.reward_batch / (2 * min(mean_length, max(args.kept_steps, args.segment_length))))
+        drawn = [self.store[i] for i in rng.integers(len(self.store), size=pairs)]
         a, b, verdicts, weights = zip(*drawn, strict=True)
         steps = [unpack(packed, self.dtype) for _, packed in a + b]
         r = self.model(np.concatenate(steps))
@@ -690,44 +721,49 @@ class RewardLearner:
         else:
             games = finished_games(rollout, steps, self.kept, rng)
             new = [Segment(game, kept, in_batches(self.model, kept).mean(0).cpu().numpy()) for game, kept in games]
-        due = questions_due((self.step - len(steps)) / args.total_timesteps, args.label_budget) - self.questions
+        for answer in self.labels.catch_up(lambda game, states: self.replayed(game, states, rng)):
+            self.remember(*answer, rng)
+        due = questions_due((self.step - len(steps)) / args.total_timesteps, args.label_budget) - self.labels.asked
         if due > 0 and new:
-            for a, b in self.choose(new, min(due, 2 * len(new)), rng):
-                self.query(a, b, rng)
+            self.query(self.choose(new, min(due, 2 * len(new)), rng), rng)
         self.recent += new
         self.forget()
-        metrics: Metrics = {"reward/questions": self.questions, "reward/stored": len(self.labels)}
+        metrics: Metrics = {"reward/questions": self.labels.asked, "reward/stored": len(self.store)}
+        metrics |= getattr(self.judge, "metrics", {})
         if not self.decided:
-            if self.questions >= args.label_budget:
-                raise RunError("the budget went on draws and passes: resume with a larger --label-budget")
+            self.labels.check_budget()
             return metrics
-        mean_length = args.segment_length or sum(a[0] + b[0] for a, b, _, _ in self.labels) / (2 * len(self.labels))
+        mean_length = sum(a[0] + b[0] for a, b, _, _ in self.store) / (2 * len(self.store))
         for _ in range(args.reward_passes):
             metrics |= self.fit(mean_length, rng)
-        metrics["reward/draws"] = sum(label[2] == 0.5 for label in self.labels) / len(self.labels)
-        metrics["reward/held_out_accuracy"] = sum(self.held_out) / len(self.held_out)
+        metrics["reward/draws"] = sum(label[2] == 0.5 for label in self.store) / len(self.store)
+        if self.held_out:
+            metrics["reward/held_out_accuracy"] = sum(self.held_out) / len(self.held_out)
         return metrics | reward_correlation(rollout, self.rewards(rollout))
 
     def waits_for(self) -> str:
-        if not self.questions:
+        if not (self.decided or self.labels.asked):
             return "no two games have lasted a clip" if self.args.segment_length else "no two games have finished"
         return "" if self.decided else "the judge has only drawn or passed so far"
 
     def rewards(self, rollout: Rollout) -> Tensor:
-        return actor_reward(self.predicted, centre=self.args.segment_length > 0).view(rollout.after.shape)
+        level_is_open = all(a[0] == b[0] for a, b, _, _ in self.store)  # a constant added to r then changes no verdict
+        return actor_reward(self.predicted, centre=level_is_open).view(rollout.after.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        lists = {"labels": list(self.labels), "held_out": list(self.held_out)}
+        lists = {"store": list(self.store), "held_out": list(self.held_out)}
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        return state | lists | {"counts": (self.step, self.decided, self.questions)}
+        return (
+            state | lists | {"counts": (self.step, self.decided), "labels": (self.labels.asked, self.labels.borrowed)}
+        )
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
-        self.labels += saved["labels"]
+        self.store += saved["store"]
         self.held_out += saved["held_out"]
-        self.step, self.decided, questions = saved["counts"]
-        self.questions = max(self.questions, questions)
+        self.step, self.decided = saved["counts"]
+        self.labels.asked, self.labels.borrowed = saved["labels"]
 
 
 # ---- PPO ----
@@ -835,7 +871,7 @@ class Run:
             self.id, self.checkpoint = old["id"], self.read_checkpoint()
         versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
         config = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM, "id": self.id, "args": asdict(args)}
-        config |= {"hashes": hashes, "versions": versions}
+        config |= {"script": Path(__file__).name, "hashes": hashes, "versions": versions}
         write(self.dir / "config.json", json.dumps(config, indent=2).encode())
 
     def read_checkpoint(self) -> dict[str, Any] | None:
@@ -905,19 +941,223 @@ class Run:
         self.saved_at = time.monotonic()
 
 
+# ---- Questions and answers on disk ----
+
+Pair = tuple[Game, Game]
+Line = tuple[str, Game]  # a stored game, and the file and line that it came from
+
+
+def json_lines(*records: dict[str, Any]) -> bytes:
+    lines = [json.dumps({"format_version": FORMAT_VERSION} | record, separators=(",", ":")) for record in records]
+    return "".join(line + "\n" for line in lines).encode()
+
+
+def read_lines(path: Path, key: str, parse: Callable[[str, Any], Any], mend: bool = False) -> dict[int, Any]:
+    """A JSON Lines file, by each line's number under `key`. To `mend` it is to make it safe to add to."""
+    with blame(f"cannot read {path}"):
+        lines, found = path.read_text("utf-8-sig", "replace").split("\n"), {}
+    unended = bool(lines[-1])
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with blame(place := f"{path}, line {number}"):
+                try:
+                    record = json.loads(line)
+                except json.JSONDecodeError as error:
+                    if number < len(lines):
+                        raise ValueError(f"damaged at column {error.colno}: {error.msg}") from None
+                    warn(f"{place} was cut short, and is skipped")
+                    lines[-1] = ""
+                    break
+                if whole(record, "format_version", 1) > FORMAT_VERSION:
+                    raise ValueError("a later release wrote it")
+                if whole(record, key, 1) in found:
+                    raise ValueError(f"{key} {record[key]} is on an earlier line too")
+                found[record[key]] = parse(place, record)
+    if mend and unended:
+        write(path, "".join(line + "\n" for line in lines if line).encode())
+    return found
+
+
+def whole(record: dict[str, Any], name: str, low: int, high: int = 2**32 - 1) -> int:
+    if type(value := record.get(name)) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
+    return value
+
+
+def read_games(path: Path, env_id: str, num_actions: int, mend: bool = False) -> dict[int, Line]:
+    """The games as they are stored: without their rewards, which a replay gives back."""
+
+    def parse(place: str, record: dict[str, Any]) -> Line:
+        if (theirs := (record["env_id"], record["num_actions"])) != (env_id, num_actions):
+            raise ValueError("it is {} with {} actions, not {} with {}".format(*theirs, env_id, num_actions))
+        inputs, actions = np.array(record["inputs"]), np.array(record["actions"])
+        for values in inputs, actions:  # EnvPool takes a bad action in silence, or crashes
+            if values.ndim != 1 or values.dtype != int or values.min() < 0 or values.max() >= num_actions:
+                raise ValueError(f"an action is out of range: {env_id} has 0 to {num_actions - 1}")
+        inputs = inputs.astype(np.int8).reshape(-1, 4 if record["sticky_actions"] else 1)
+        if (length := whole(record, "length", 1, min(len(inputs), LONGEST))) != len(actions):
+            raise ValueError(f"its length is {length}, but it has {len(actions)} actions")
+        origin = env_id, whole(record, "env_seed", 0, 2**31 - 1), whole(record, "resets", 1, 10**6), inputs
+        played = float(record["score"]), length, np.zeros(0), actions.astype(np.int8), bool(record["cut"])
+        return place, Game(*played, *origin, whole(record, "checksum", 0))
+
+    return read_lines(path, "game", parse, mend)
+
+
+def read_labels(path: Path, games: dict[int, Line], mend: bool = False) -> dict[int, tuple[Line, Line, float | None]]:
+    def parse(place: str, record: dict[str, Any]) -> tuple[Line, Line, float | None]:
+        if record["verdict"] not in (0, 0.5, 1, None):
+            raise ValueError(f"the verdict is {record['verdict']!r:.40}, not 1, 0, 0.5 or null")
+        if missing := {whole(record, "a", 1), whole(record, "b", 1)} - games.keys():
+            raise ValueError(f"games.jsonl has no game {missing.pop()}")
+        return games[record["a"]], games[record["b"]], None if record["verdict"] is None else float(record["verdict"])
+
+    return read_lines(path, "question", parse, mend)
+
+
+def earlier_answers(args: Args) -> list[tuple[Line, Line, float | None]]:
+    """Those of --labels-from, less the passes."""
+    answers: list[tuple[Line, Line, float | None]] = []
+    for run in args.labels_from:
+        games = read_games(Path(run, "games.jsonl"), args.env_id, int(make_pool(args, [0]).action_space.n))
+        answers += [label for label in read_labels(Path(run, "labels.jsonl"), games).values() if label[2] is not None]
+    return answers
+
+
+def checked_labels(args: Args) -> Args:
+    runs = dict.fromkeys(str(Path(run).expanduser().resolve()) for run in args.labels_from)
+    args = replace(args, judge=judge_name(args), labels_from=list(runs))
+    if not args.resume and all(verdict == 0.5 for _, _, verdict in earlier_answers(args)) and args.label_budget == 0:
+        raise RunError("--label-budget 0 leaves no answers to learn from, unless --labels-from has one that is no draw")
+    return args
+
+
+class Replayer:
+    """Plays stored games again. One that follows the last in the same environment carries on from it."""
+
+    def __init__(self, args: Args):
+        self.args = replace(args, num_envs=1, num_threads=1, max_episode_steps=LONGEST, judge="")
+        self.envs: Atari | None = None
+
+    def before(self, game: Game) -> Atari:
+        """An environment that has played nothing that the game or clip had not when it began."""
+        if (envs := self.envs) and (envs.seeds, envs.inputs.shape[2]) == ([game.env_seed], game.inputs.shape[1]):
+            played, lead_in = envs.inputs[0, : envs.states["time"][0]], game.inputs[: -game.length]
+            on_course = envs.resets[0] == game.resets and np.array_equal(played, lead_in[: len(played)])
+            if on_course or envs.resets[0] < game.resets:
+                return envs
+        args = replace(self.args, env_id=game.env_id, sticky_actions=game.inputs.shape[1] == 4)
+        return Atari(args, np.random.default_rng(0), [game.env_seed])
+
+    def play(self, game: Game) -> Iterator[Atari]:
+        """The environment at the game's or clip's first state, and after each of its steps."""
+        envs = self.envs = self.before(game)
+        while envs.resets[0] < game.resets:
+            envs.reset(envs.ids)
+        actions = np.concatenate([game.inputs[: -game.length, -1], game.actions])
+        for t in range(envs.states["time"][0], len(actions)):
+            if t >= len(actions) - game.length:
+                yield envs
+            envs.step(actions[t : t + 1], game.inputs[t : t + 1])
+        if envs.states["checksum"][0] != game.checksum:
+            raise ValueError("the replay does not match the stored checksum")
+        yield envs
+
+    def rebuild(self, place: str, game: Game) -> tuple[Game, np.ndarray]:
+        """A stored game with its rewards, and every state of it."""
+        with blame(place), interruptible():
+            states = [(envs := now).states.copy() for now in self.play(game)]
+        return replace(game, rewards=envs.game(0, game.cut).rewards[-game.length :]), np.concatenate(states)
+
+
+class Labels:
+    """Questions go to disk before they are asked, and each answer before the next. No resume cuts them back."""
+
+    def __init__(self, args: Args, judge: Judge, num_actions: int):
+        self.args, self.judge, self.num_actions, self.dir = args, judge, num_actions, Path(args.run_dir)
+        self.asked, self.borrowed = 0, False  # what the learner has taken in, and so what its checkpoint holds
+        self.caught_up, self.last_game = False, 0
+        self.numbers: dict[tuple[int, ...], int] = {}
+
+    @staticmethod
+    def key(game: Game) -> tuple[int, ...]:
+        return game.env_seed, game.resets, game.length, game.checksum, zlib.crc32(game.actions.tobytes())
+
+    def catch_up(self, keep: Callable[[Game, np.ndarray], Any]) -> Iterator[tuple[Any, Any, float]]:
+        """Answers that the checkpoint lacks, then those to pending questions, with what `keep` takes of each game."""
+        if self.caught_up:
+            return
+        args, replayer, self.caught_up = self.args, Replayer(self.args), True
+        games, labels, pending = {}, {}, {}
+        if (self.dir / "games.jsonl").exists():
+            games = read_games(self.dir / "games.jsonl", args.env_id, self.num_actions, mend=True)
+        if (self.dir / "labels.jsonl").exists():
+            labels = read_labels(self.dir / "labels.jsonl", games, mend=True)
+        if (self.dir / "pending.jsonl").exists() and args.label_budget:
+            pending = read_labels(self.dir / "pending.jsonl", games)
+        self.numbers, self.last_game = {self.key(game): n for n, (_, game) in games.items()}, max(games, default=0)
+        asked, borrowed = max([self.asked, *labels]), [] if self.borrowed else earlier_answers(args)
+        missed = borrowed + [label for n, label in labels.items() if n > self.asked and label[2] is not None]
+        waiting = [label for n, label in pending.items() if asked < n <= (args.label_budget or 0)]
+        needed, kept = dict(line for label in missed + waiting for line in label[:2]), {}
+        order = sorted(needed, key=lambda place: ((g := needed[place]).env_seed, g.resets, len(g.inputs)))
+        for place in tqdm(order, "replaying", unit="game", leave=False, delay=1):
+            needed[place], states = replayer.rebuild(place, needed[place])
+            kept[place] = keep(needed[place], states)
+        yield from ((kept[a], kept[b], verdict) for (a, _), (b, _), verdict in missed if verdict is not None)
+        if args.labels_from and not self.borrowed:
+            tqdm.write(f"loaded {len(borrowed)} answers from {', '.join(args.labels_from)}", file=sys.stderr)
+        self.asked, self.borrowed = asked, True
+        places = [(a, b) for (a, _), (b, _), _ in waiting]
+        for i, verdict in self.ask([(needed[a], needed[b]) for a, b in places]):
+            yield kept[places[i][0]], kept[places[i][1]], verdict
+
+    def record(self, game: Game) -> dict[str, Any]:
+        self.last_game = self.numbers[self.key(game)] = self.last_game + 1
+        record = {"game": self.last_game, "num_actions": self.num_actions, "sticky_actions": game.inputs.shape[1] == 4}
+        lists = {"actions": game.actions.tolist(), "inputs": game.inputs.ravel().tolist()}
+        return record | {name: value for name, value in vars(game).items() if np.isscalar(value)} | lists
+
+    def ask(self, pairs: list[Pair]) -> Iterator[tuple[int, float]]:
+        """The place and the verdict of each pair that gets one."""
+        if not pairs:
+            return
+        new = [self.record(game) for pair in pairs for game in pair if self.key(game) not in self.numbers]
+        write(self.dir / "games.jsonl", json_lines(*new), append=True)
+        questions = [
+            {"question": n, "a": self.numbers[self.key(a)], "b": self.numbers[self.key(b)], "verdict": None}
+            for n, (a, b) in enumerate(pairs, self.asked + 1)
+        ]
+        write(self.dir / "pending.jsonl", json_lines(*questions))
+        for i, (question, pair) in enumerate(zip(questions, pairs, strict=True)):
+            with interruptible():
+                verdict = ask(self.judge, *pair)
+            answer = question | {"verdict": verdict, "judge": Path(self.args.judge).name}
+            write(self.dir / "labels.jsonl", json_lines(answer), append=True)
+            self.asked += 1
+            if verdict is not None:
+                yield i, verdict
+        (self.dir / "pending.jsonl").unlink()
+
+    def check_budget(self) -> None:
+        """For a learner that has no answer yet but draws."""
+        if self.args.label_budget is not None and self.asked >= self.args.label_budget:
+            raise RunError("the budget went on draws and passes: resume with a larger --label-budget")
+
+
 # ---- The loop ----
 
 
-def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
+def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> Agent:
     args = checked(args)
-    judge = load_judge(args.judge)
+    judge = load_judge(args)
     with blame(f"--device {args.device} is not available"):
         device = torch.device(args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
     with blame("--compile does not work here"):
         compiled(lambda x: x + 1, args.compile)(torch.zeros(1, device=device))
     if args.track:
-        with blame("--track needs `wandb login` or WANDB_MODE=offline"):
+        with blame("--track needs `wandb login` or WANDB_MODE=offline"), interruptible():
             import wandb  # slow to import
 
             if wandb.setup().settings.mode == "online":
@@ -962,8 +1202,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
             if time.monotonic() - run.saved_at > CHECKPOINT_SECONDS:
                 run.save()
     finally:
-        bar.close()
         run.save()
+        bar.close()
         run.lock.release()
         stream.close()
         if args.track:
@@ -987,25 +1227,25 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def main() -> None:
-    caught: list[int] = []
-
     def stop(number: int, _: object) -> None:
-        if caught and number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the iteration to end
-        caught.append(number)
+        STOP.signals.append(number)
+        if STOP.at_once or STOP.signals.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait either
+            raise KeyboardInterrupt
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, stop)
     try:
-        train(parse_args(), lambda: caught)
+        train(parse_args())
     except RunError as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         pass
-    if caught:
+    if STOP.signals:
         print("stopped: add --resume and the run folder as --run-dir to carry on", file=sys.stderr)
-        sys.exit(128 + caught[0])
+        sys.exit(128 + STOP.signals[0])
 
 
 if __name__ == "__main__":

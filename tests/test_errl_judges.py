@@ -42,7 +42,9 @@ RULES = {
 def test_judge_follows_the_paper(name):
     games = [SimpleNamespace(score=float(r), length=k) for r in (-21, -1, 0, 1, 21) for k in (800, 801, 5000)]
     for a, b in itertools.product(games, repeat=2):
-        assert errl.ask(errl.load_judge(name), a, b) == RULES[name](a.score, a.length, b.score, b.length)
+        assert errl.ask(errl.load_judge(errl.Args(judge=name)), a, b) == RULES[name](
+            a.score, a.length, b.score, b.length
+        )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_a_judge_file_loads_as_editors_save_it(encoding, newline):
     Path("my judges").mkdir()
     Path("my judges/neighbour.py").write_text("SIGN = -1")
     Path("my judges/low-score.py").write_text(SOURCE, encoding=encoding, newline=newline)
-    judge = errl.load_judge(errl.checked(errl.Args(judge="my judges/low-score.py:judge")).judge)
+    judge = errl.load_judge(errl.checked(errl.Args(judge="my judges/low-score.py:judge")))
     assert [errl.ask(judge, 1, 2), errl.ask(judge, 2, 1)] == [1, 0]
 
 

@@ -52,7 +52,9 @@ def test_a_resume_restores_everything_and_can_extend_the_run(toy):
     )
 
 
-@pytest.mark.parametrize("stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    "stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+)
 def test_a_stopped_run_carries_on_with_no_row_repeated(stop, code):
     shutil.copy(errl.__file__, "alone.py")
     program = "import alone; alone.CHECKPOINT_SECONDS = 0.7; alone.main()"

@@ -94,21 +94,21 @@ def test_the_budget_is_spent_on_schedule_and_a_resume_may_raise_it(toy, segment_
     assert asked() == 150
 
 
-def test_questions_asked_after_the_last_checkpoint_still_count(toy):
+def test_questions_asked_after_the_last_checkpoint_still_count_and_their_answers_come_back(toy):
     args, iterations = toy(pbrl, judge=judge_file(COUNTING), label_budget=110, total_timesteps=6144), iter(range(99))
     pbrl.train(args, stopping=lambda: next(iterations) == 2)
     shutil.copy("run/checkpoint.pt", "early.pt")
     resume()
     shutil.copy("early.pt", "run/checkpoint.pt")  # as after kill -9
     resume()
-    assert asked() == metrics()[-1]["reward/questions"] == 110 > metrics()[-1]["reward/stored"]
+    assert asked() == metrics()[-1]["reward/questions"] == 110 == metrics()[-1]["reward/stored"]
 
 
 def test_a_failing_judge_loses_no_earlier_answer(toy):
     Path("judge.py").write_text("answers = [1] * 7\ndef judge(a, b): return answers.pop()")
     with pytest.raises(pbrl.RunError, match="IndexError"):
         pbrl.train(toy(pbrl, judge="judge.py:judge"))
-    assert len(checkpoint()["learner"]["labels"]) == 7
+    assert len(checkpoint()["learner"]["store"]) == 7
 
 
 @pytest.mark.parametrize("verdict", ["0.5", "None"])
@@ -116,7 +116,7 @@ def test_a_budget_spent_on_no_opinion_stops_the_run_with_the_reason(toy, capsys,
     with pytest.raises(pbrl.RunError, match="larger --label-budget"):
         pbrl.train(toy(pbrl, judge=judge_file(verdict), label_budget=20, total_timesteps=10_240))
     assert "the judge has only drawn or passed" in capsys.readouterr().err
-    assert len(checkpoint()["learner"]["labels"]) == (20 if verdict == "0.5" else 0)
+    assert len(checkpoint()["learner"]["store"]) == (20 if verdict == "0.5" else 0)
 
 
 def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy, capsys):
@@ -128,6 +128,6 @@ def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy, capsys):
 def test_a_full_store_drops_its_oldest_answers(toy):
     for run_dir, megabytes in ("all", 200), ("few", 0.005):
         pbrl.train(toy(pbrl, run_dir=run_dir, store_megabytes=megabytes, total_timesteps=512))
-    every, few = (checkpoint(run_dir)["learner"]["labels"] for run_dir in ("all", "few"))
+    every, few = (checkpoint(run_dir)["learner"]["store"] for run_dir in ("all", "few"))
     assert len(few) < len(every) and few == every[-len(few) :]
     assert 4500 < sum(len(a[1]) + len(b[1]) for a, b, _, _ in few) <= 5000

@@ -20,16 +20,18 @@ class ToyPool:
     action_space = SimpleNamespace(n=3)
 
     def __init__(self, seeds, reward=lambda gain: gain, quitting=False):
-        self.rng, self.reward, self.quitting = np.random.default_rng(seeds), reward, quitting
+        self.rngs, self.reward, self.quitting = [np.random.default_rng(seed) for seed in seeds], reward, quitting
+        self.cues = np.zeros((len(seeds), 81), int)  # drawn at a reset, so that a game replays as a real one does
         self.ram, self.time = np.zeros((len(seeds), 128), np.uint8), np.zeros(len(seeds), int)
         self.over = np.ones(len(seeds), bool)
 
     def show(self, ids):
-        self.ram[ids, 0] = self.rng.integers(2, size=len(ids))
+        self.ram[ids, 0] = self.cues[ids, self.time[ids]]
         return None, {"ram": self.ram[ids]}
 
     def reset(self, ids):
         self.ram[ids] = self.time[ids] = self.over[ids] = 0
+        self.cues[ids] = [self.rngs[i].integers(2, size=81) for i in ids]
         return self.show(ids)
 
     def step(self, actions, ids):
@@ -67,6 +69,10 @@ def metrics(run="run"):
         raise AssertionError(f"{constant} in metrics.jsonl")
 
     return [json.loads(line, parse_constant=refuse) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def lines(name, run="run"):
+    return [json.loads(line) for line in Path(run, f"{name}.jsonl").read_text().splitlines()]
 
 
 def checkpoint(run="run"):

@@ -21,6 +21,7 @@ import os
 import signal
 import sys
 import time
+import types
 import zipfile
 import zlib
 from collections import deque
@@ -104,6 +105,7 @@ METHOD_LIMITS = {
 FIRST_FIT = 8  # games finished before the first fit
 UNIT = 0.02  # scores are scaled to this root mean square for each step, whatever the game pays
 
+LONGEST = 10**6  # steps in a game
 LIMITS = METHOD_LIMITS | {
     "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
     "ent_coef vf_coef num_threads": (0, 1000),
@@ -111,7 +113,7 @@ LIMITS = METHOD_LIMITS | {
     "gae_lambda": (0, 1),
     "seed": (0, 2**63),
     "total_timesteps": (1, 10**12),
-    "max_episode_steps": (1, 10**6),
+    "max_episode_steps": (1, LONGEST),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
 MAY_CHANGE = ["total_timesteps", "judge", "device", "num_threads", "overlap", "compile", "run_dir", "resume", "track"]
@@ -119,6 +121,7 @@ MAY_CHANGE += ["wandb_project_name", "wandb_entity"]
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
 WARN_AFTER = 8  # finished games
+STOP = types.SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
 
 
 Metrics = dict[str, Any]  # numbers, or tensors that stay on their device until they are logged
@@ -139,6 +142,18 @@ def blame(subject: object) -> Iterator[None]:
         raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For a wait that may last hours: a signal ends it at once."""
+    try:
+        STOP.at_once = True
+        if STOP.signals:
+            raise KeyboardInterrupt
+        yield
+    finally:
+        STOP.at_once = False
+
+
 def warn(message: str) -> None:
     tqdm.write(f"warning: {message}", file=sys.stderr)
 
@@ -147,8 +162,8 @@ def checked(args: Args) -> Args:
     """Refuse settings that cannot work, and spell out the game and the run folder."""
     for names, (low, high) in LIMITS.items():
         for name in names.split():
-            if not low <= getattr(args, name) <= high:
-                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {getattr(args, name)}")
+            if (value := getattr(args, name)) is not None and not low <= value <= high:
+                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
     games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
     env_id = args.env_id.removeprefix("ALE/")
     if env_id not in games:
@@ -179,6 +194,7 @@ class Game:
     env_seed: int
     resets: int
     inputs: np.ndarray  # a row for each step: its action or, with sticky actions, that of each of its four frames
+    checksum: int  # the CRC-32 of the RAM after each input
 
 
 # ---- Environment ----
@@ -202,6 +218,7 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
         frame_skip=frame_skip,
         stack_num=1,
         max_episode_steps=2**30,  # Atari.step applies the cap
+        render_mode="rgb_array",  # costs nothing until a tool asks for the screen
         **no_screen,
     )
 
@@ -209,14 +226,15 @@ def make_pool(args: Args, seeds: list[int]) -> Any:
 class Atari:
     """The games in play. The caller resets a finished one at once, so EnvPool's late reset step never happens."""
 
-    def __init__(self, args: Args, rng: np.random.Generator):
+    def __init__(self, args: Args, rng: np.random.Generator, seeds: list[int] | None = None):
         n, cap = args.num_envs, args.max_episode_steps
         self.args, self.rng, self.ids = args, rng, np.arange(n, dtype=np.int32)
-        self.seeds = rng.choice(2**31, n, replace=False).tolist()  # one integer would give run 2 the games of run 1
+        self.seeds = seeds or rng.choice(2**31, n, replace=False).tolist()  # one integer gives run 2 run 1's games
         self.pool = make_pool(args, self.seeds)
         self.num_actions = int(self.pool.action_space.n)
         self.frames = np.zeros((n, 2, 128) if args.obs == "ram" else (n, 4, 84, 84), np.uint8)  # the actor's view
-        self.states = np.zeros(n, [("frame", "u1", self.frames.shape[2:]), ("action", "i4"), ("time", "i4")])
+        frame = "frame", "u1", self.frames.shape[2:]
+        self.states = np.zeros(n, [frame, ("action", "i4"), ("time", "i4"), ("checksum", "u4")])
         self.score, self.resets, self.held = np.zeros(n), np.zeros(n, int), np.zeros(n, np.int32)
         self.rewards, self.actions = np.zeros((n, cap), np.float32), np.zeros((n, cap), np.int8)
         self.inputs = np.zeros((n, cap, 4 if args.sticky_actions else 1), np.int8)
@@ -230,23 +248,25 @@ class Atari:
 
     def reset(self, ids: np.ndarray) -> None:
         frame = self.observe(*self.pool.reset(ids))
+        self.states[ids] = self.score[ids] = self.held[ids] = 0
         self.frames[ids], self.states["frame"][ids] = frame[:, None], frame
-        self.states["action"][ids] = self.states["time"][ids] = self.score[ids] = self.held[ids] = 0
         self.resets[ids] += 1
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, actions: np.ndarray, inputs: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns which games ended and which were cut. The reward goes into the game's record and nowhere else."""
-        now, frame = self.states["time"].copy(), self.states["frame"]
+        now, frame, checksum = self.states["time"].copy(), self.states["frame"], self.states["checksum"]
         reward, ended = np.zeros(len(now), np.float32), np.zeros(len(now), bool)
         for part in range(self.inputs.shape[2]):
             sticks = self.args.sticky_actions and self.rng.random(len(now)) < 0.25
-            self.inputs[self.ids, now, part] = self.held = np.where(sticks, self.held, actions).astype(np.int32)
+            self.held = (np.where(sticks, self.held, actions) if inputs is None else inputs[:, part]).astype(np.int32)
+            self.inputs[self.ids, now, part] = self.held
             if len(live := self.ids[~ended]):
                 screen, gain, ended[live], _, info = self.pool.step(self.held[live], live)
                 seen = self.observe(screen, info)
                 # Sprites flicker, so a screen is the brighter of the last two frames, as EnvPool's own is.
                 frame[live] = np.maximum(frame[live], seen) if part == 3 and self.args.obs == "pixels" else seen
                 reward[live] += gain
+                checksum[live] = list(map(zlib.crc32, info["ram"], checksum[live].tolist()))
         self.frames = np.concatenate([self.frames[:, 1:], frame[:, None]], axis=1)
         self.states["action"], self.states["time"] = actions, now + 1
         self.rewards[self.ids, now], self.actions[self.ids, now] = reward, actions
@@ -259,7 +279,9 @@ class Atari:
         k = int(self.states["time"][i])
         rewards, actions, inputs = (record[i, :k].copy() for record in (self.rewards, self.actions, self.inputs))
         origin = self.args.env_id, self.seeds[i], int(self.resets[i])
-        return Game(float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs)
+        return Game(
+            float(self.score[i]), k, rewards, actions, bool(cut), *origin, inputs, int(self.states["checksum"][i])
+        )
 
 
 # ---- Networks ----
@@ -317,7 +339,7 @@ class Agent(nn.Module):
     def __init__(self, obs: str, num_actions: int):
         super().__init__()
         self.ram = obs == "ram"
-        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(256) if self.ram else Normalise(4, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(4, 32, 512)
         sizes = (256, 128, 128) if self.ram else (512,)
@@ -329,7 +351,7 @@ class Agent(nn.Module):
         return tensor(frames, self.normalise.mean)
 
     def features(self, x: Tensor) -> Tensor:
-        if self.bfloat16 and x.is_cpu:
+        if self.low_precision and x.is_cpu:
             with torch.autocast("cpu"):
                 return self.trunk(self.normalise(x, torch.bfloat16)).float()
         return self.trunk(self.normalise(x))
@@ -681,7 +703,7 @@ class Run:
             self.id, self.checkpoint = old["id"], self.read_checkpoint()
         versions = {name: version(name) for name in ("torch", "envpool", "numpy")}
         config = {"format_version": FORMAT_VERSION, "algorithm": ALGORITHM, "id": self.id, "args": asdict(args)}
-        config |= {"hashes": hashes, "versions": versions}
+        config |= {"script": Path(__file__).name, "hashes": hashes, "versions": versions}
         write(self.dir / "config.json", json.dumps(config, indent=2).encode())
 
     def read_checkpoint(self) -> dict[str, Any] | None:
@@ -754,7 +776,7 @@ class Run:
 # ---- The loop ----
 
 
-def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
+def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> Agent:
     args = checked(args)
     with blame(f"--device {args.device} is not available"):
         device = torch.device(args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
@@ -762,7 +784,7 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
     with blame("--compile does not work here"):
         compiled(lambda x: x + 1, args.compile)(torch.zeros(1, device=device))
     if args.track:
-        with blame("--track needs `wandb login` or WANDB_MODE=offline"):
+        with blame("--track needs `wandb login` or WANDB_MODE=offline"), interruptible():
             import wandb  # slow to import
 
             if wandb.setup().settings.mode == "online":
@@ -807,8 +829,8 @@ def train(args: Args, stopping: Callable[[], object] = lambda: False) -> Agent:
             if time.monotonic() - run.saved_at > CHECKPOINT_SECONDS:
                 run.save()
     finally:
-        bar.close()
         run.save()
+        bar.close()
         run.lock.release()
         stream.close()
         if args.track:
@@ -832,25 +854,25 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def main() -> None:
-    caught: list[int] = []
-
     def stop(number: int, _: object) -> None:
-        if caught and number == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the iteration to end
-        caught.append(number)
+        STOP.signals.append(number)
+        if STOP.at_once or STOP.signals.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait either
+            raise KeyboardInterrupt
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, stop)
     try:
-        train(parse_args(), lambda: caught)
+        train(parse_args())
     except RunError as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         pass
-    if caught:
+    if STOP.signals:
         print("stopped: add --resume and the run folder as --run-dir to carry on", file=sys.stderr)
-        sys.exit(128 + caught[0])
+        sys.exit(128 + STOP.signals[0])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,211 @@
+"""Budgets, the label files, replay and --labels-from, in both scripts that have a judge."""
+
+import json
+import shutil
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from toy import ToyPool, checkpoint, judge_file, lines, metrics, prefers, recent, same_weights
+
+import errl_ppo_atari as errl
+import pbrl_ppo_atari as pbrl
+
+both = pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.ALGORITHM)
+SPY = """
+import json, os
+def judge(a, b):
+    with open("asked", "a") as file:
+        print(json.dumps([[g.checksum, g.score, g.rewards.tolist(), g.actions.tolist()] for g in (a, b)]), file=file)
+    if len(open("asked").readlines()) == int(os.environ.get("FAIL_AT", 0)):
+        raise OSError("gone to lunch")
+    return 0.5 if a.score == b.score else a.score > b.score
+"""
+
+
+@pytest.fixture
+def spy():
+    """A judge who notes all that it is shown."""
+    Path("spy.py").write_text(SPY)
+    return lambda: Path("asked").read_text().splitlines()
+
+
+def resume(script, *flags):
+    script.train(script.parse_args(["--resume", "--run-dir", "run", *flags]))
+
+
+def learned(script, run="run"):
+    learner = checkpoint(run)["learner"]
+    return [match[1] for match in learner["matches"]] if script is errl else [label[2] for label in learner["store"]]
+
+
+def test_errl_asks_in_rounds_on_schedule_and_a_resume_may_raise_the_budget(toy, spy):
+    errl.train(toy(judge="spy.py:judge", label_budget=110, total_timesteps=10_240))
+    # A round opens once 10 + 100 log10(1 + i / 2) passes the number asked, at iteration i.
+    assert [line["elo/questions"] for line in metrics()] == [25, 50, 50, 50, 75, 75, 75, *[100] * 7, *[110] * 6]
+    assert len(spy()) == len(set(spy())) == 110 and learned(errl) == [line["verdict"] for line in lines("labels")]
+    resume(errl, "--total-timesteps", "11264")
+    assert len(spy()) == 110
+    resume(errl, "--total-timesteps", "20480", "--label-budget", "130")
+    assert [line["question"] for line in lines("labels")] == list(range(1, 131)) and len(spy()) == 130
+    age = {line["game"]: line["resets"] for line in lines("games")}
+    gaps = np.array([age[line["a"]] - age[line["b"]] for line in lines("labels")[:110]])
+    assert 0.3 < np.mean(gaps[gaps != 0] > 0) < 0.7  # the newer game is not always on one side
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_errl_learns_from_150_answers(toy, sign):
+    judge = prefers(f"lambda g: {sign} * g.score")
+    errl.train(toy(judge=judge, label_budget=150, smoothness=0.1, total_timesteps=30_000))
+    assert sign * recent("score") > 8 and len(lines("labels")) == 150
+
+
+def test_with_the_answers_fixed_the_reward_changes_no_weight_under_a_budget(toy, monkeypatch):
+    args = toy(judge=prefers("lambda g: (g.actions == 1).sum()"), label_budget=60)
+    errl.train(replace(args, run_dir="a"))
+    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 7 - 100 * gain))
+    errl.train(replace(args, run_dir="b"))
+    assert lines("games", "a")[0]["score"] != lines("games", "b")[0]["score"]
+    assert same_weights(checkpoint("a")["agent"], checkpoint("b")["agent"])
+
+
+@pytest.mark.parametrize("verdict", ["0.5", "None"])
+def test_errl_stops_when_the_budget_has_gone_on_no_opinion(toy, verdict):
+    with pytest.raises(errl.RunError, match="larger --label-budget"):
+        errl.train(toy(judge=judge_file(verdict), label_budget=20))
+    assert [line["verdict"] for line in lines("labels")] == [eval(verdict)] * 20
+
+
+@both
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_resume_asks_the_pending_question_again_and_loses_no_answer(toy, spy, monkeypatch, script, killed):
+    args = toy(script, judge="spy.py:judge", label_budget=110, total_timesteps=6144)
+    script.train(args, stopping=lambda: True)
+    shutil.copy("run/checkpoint.pt", "first.pt")
+    monkeypatch.setenv("FAIL_AT", "7")
+    with pytest.raises(script.RunError, match="gone to lunch"):
+        resume(script)
+    assert len(lines("labels")) == 6
+    if killed:  # in the middle of a line, and long after a checkpoint
+        shutil.copy("first.pt", "run/checkpoint.pt")
+        for name in "labels", "games":
+            with open(f"run/{name}.jsonl", "a") as file:
+                file.write('{"format_version":1,"q')
+    resume(script)
+    assert spy()[6] == spy()[7] and len(spy()) == 111
+    assert [line["question"] for line in lines("labels")] == list(range(1, 111))
+    assert learned(script) == [line["verdict"] for line in lines("labels")]
+    games = {line["game"]: line for line in lines("games")}
+    for label, shown in zip(lines("labels"), spy()[:6] + spy()[7:], strict=True):
+        stored = [[games[label[side]][name] for name in ("checksum", "score", "actions")] for side in "ab"]
+        assert stored == [[checksum, score, actions] for checksum, score, _, actions in json.loads(shown)]
+
+
+@pytest.mark.parametrize("obs, sticky", [("ram", False), ("pixels", True)])
+def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
+    small = dict(env_id="Breakout-v5", num_envs=2, num_steps=50, max_episode_steps=120, num_threads=1, device="cpu")
+    small |= dict(obs=obs, sticky_actions=sticky, update_epochs=1, reward_passes=1, reward_batch=20, ensemble_size=1)
+    judge = judge_file("1")
+    pbrl.train(pbrl.Args(**small, run_dir="run", judge=judge, segment_length=10, label_budget=10, total_timesteps=300))
+    for steps, budget in (600, 20), (900, 30):
+        resume(pbrl, "--total-timesteps", str(steps), "--label-budget", str(budget))
+    args = pbrl.read_config("run")["args"]
+    games, replayer = pbrl.read_games(Path("run/games.jsonl"), args.env_id, 4), pbrl.Replayer(args)
+    assert len({game.env_seed for _, game in games.values()}) == 6
+    assert any(game.resets > 1 for _, game in games.values())
+    rebuilt = {}
+    for n, line in sorted(games.items(), key=lambda x: (x[1][1].env_seed, x[1][1].resets, len(x[1][1].inputs))):
+        game, rebuilt[n] = replayer.rebuild(*line)
+        assert game.rewards.sum() == game.score
+    for label, (a, b, _, _) in zip(lines("labels"), checkpoint()["learner"]["store"], strict=True):
+        for states, (_, packed) in (rebuilt[label["a"]], a), (rebuilt[label["b"]], b):
+            seen = pbrl.unpack(packed, pbrl.step_dtype(replayer.envs))
+            assert (seen["frames"][:, 0] == states["frame"][:-1]).all()
+            assert (seen["frames"][:, 1] == states["frame"][1:]).all()
+
+    # The same sum by hand, from the other kind of observation.
+    pool = pbrl.make_pool(replace(args, obs="pixels" if obs == "ram" else "ram"), [game.env_seed])
+    for _ in range(game.resets):
+        pool.reset()
+    ram = [pool.step(np.array([action], np.int32))[4]["ram"].tobytes() for action in game.inputs.ravel()]
+    assert zlib.crc32(b"".join(ram)) == game.checksum
+
+
+@both
+@pytest.mark.parametrize("source", [errl, pbrl], ids=lambda script: f"from {script.ALGORITHM}")
+def test_earlier_answers_teach_any_script_with_no_question(toy, capsys, script, source):
+    source.train(toy(source, run_dir="old", label_budget=300, total_timesteps=10_240, seed=9))
+    short = {"smoothness": 0.1} if script is errl else {}
+    settings = dict(judge=judge_file("1 / 0"), label_budget=0, labels_from=["old", "./old"], total_timesteps=20_000)
+    script.train(toy(script, **settings, **short))
+    assert "loaded 300 answers" in capsys.readouterr().err and not Path("run/labels.jsonl").exists()
+    assert recent("score") > 7
+    shutil.rmtree("old")
+    resume(script, "--total-timesteps", "21000")
+    assert len(learned(script)) == 300
+
+
+@pytest.fixture
+def old(toy):
+    errl.train(toy(run_dir="old", label_budget=5, total_timesteps=512))
+    return toy(labels_from=["old"], label_budget=0, total_timesteps=512)
+
+
+def edit(name, number, change):
+    text = Path(f"old/{name}.jsonl").read_text().splitlines()
+    text[number - 1] = change if isinstance(change, str) else json.dumps(json.loads(text[number - 1]) | change)
+    Path(f"old/{name}.jsonl").write_text("\n".join(text) + "\n")
+
+
+@pytest.mark.parametrize(
+    "name, change, cause",
+    [
+        ("games", {"env_id": "Boxing-v5"}, "it is Boxing-v5 with 3 actions, not Pong-v5 with 3"),
+        ("games", {"num_actions": 18}, "with 18 actions"),
+        ("games", {"inputs": [3] * 12}, "an action is out of range"),
+        ("games", {"inputs": [256] * 12}, "an action is out of range"),
+        ("games", {"actions": [-1] * 12}, "an action is out of range"),
+        ("games", {"inputs": [0.5] * 12}, "an action is out of range"),
+        ("games", {"length": 13}, "length must be"),
+        ("games", {"resets": 10**9}, "resets must be"),
+        ("games", {"game": 1}, "game 1 is on an earlier line"),
+        ("games", '{"format_version":1,"game":2}', "env_id"),
+        ("labels", '{"question":', "damaged"),
+        ("labels", "[]", ""),
+        ("labels", {"verdict": "left"}, "the verdict is 'left'"),
+        ("labels", {"a": 99}, "no game 99"),
+        ("labels", {"question": 1}, "question 1 is on an earlier line"),
+        ("labels", {"format_version": 2}, "a later release"),
+    ],
+)
+def test_a_bad_line_is_refused_by_file_line_and_cause_before_anything_is_written(old, name, change, cause):
+    edit(name, 2, change)
+    with pytest.raises(errl.RunError, match=f"old/{name}.jsonl, line 2: .*{cause}"):
+        errl.train(old)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("change", [{"checksum": 1}, {"resets": 7}, {"env_seed": 7}, {"inputs": [2] * 12}])
+def test_a_game_that_replays_differently_is_refused(old, change):
+    edit("games", 2, change)
+    with pytest.raises(errl.RunError, match="games.jsonl, line 2: .*checksum"):
+        errl.train(old)
+
+
+def test_a_bom_crlf_blank_lines_and_no_last_newline_change_nothing(old, capsys):
+    errl.train(replace(old, run_dir="clean"))
+    for path in Path("old/games.jsonl"), Path("old/labels.jsonl"):
+        path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().rstrip().replace(b"\n", b"\r\n \r\n"))
+    errl.train(old)
+    assert "warning" not in capsys.readouterr().err
+    assert checkpoint()["learner"]["matches"] == checkpoint("clean")["learner"]["matches"]
+
+
+def test_a_last_line_cut_short_is_reported_and_skipped_and_the_file_left_alone(old, capsys):
+    Path("old/labels.jsonl").write_bytes(cut := Path("old/labels.jsonl").read_bytes()[:-9])
+    errl.train(old)
+    said = capsys.readouterr().err
+    assert "labels.jsonl, line 5 was cut short" in said and "loaded 4 answers" in said
+    assert Path("old/labels.jsonl").read_bytes() == cut
