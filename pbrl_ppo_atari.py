@@ -841,6 +841,14 @@ def read_config(run_dir: str) -> dict[str, Any]:
         return config | {"args": Args(**config["args"])}
 
 
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    with blame(f"{path} is damaged or missing"):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not check the sums
+                raise ValueError("a checksum does not match")
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
 class Run:
     """A locked run folder. A checkpoint records each log's size, and a resume cuts the logs back to that."""
 
@@ -879,10 +887,7 @@ class Run:
         if not path.exists() and not (self.dir / "episodes.csv").exists():
             return None  # the run was stopped as it started
         with blame(f"{path} is damaged or missing"):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not check the sums
-                    raise ValueError("a checksum does not match")
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = load_checkpoint(path)
             self.step, self.seconds = saved["step"], saved["seconds"]
             self.recent += saved["recent"]
         return saved

@@ -1,51 +1,96 @@
-"""Learning curves of Atari runs, small enough to commit.
-
-    python -m benchmark.curves benchmark/results/errl_pong.csv runs/a runs/b
-
-stores the runs' curves in the CSV file and draws them beside it. With no runs, it draws what the file holds.
-"""
+"""A run in small form: its settings, its learning curve and its evaluations."""
 
 import csv
 import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tyro
-from matplotlib.figure import Figure
 
-EVERY = 50_000
-WINDOW = 100
+from errl_ppo_atari import RunError, blame, write
 
-
-def curve(run: Path) -> list[list[object]]:
-    """The mean score and length of the last 100 games, at every 50,000th step and at the last game."""
-    config = json.loads((run / "config.json").read_text())
-    args = config["args"]
-    method = args.get("method") or f"{config['algorithm']} {args.get('reward', '')}".strip()
-    name = f"{method}, {args['env_id']} from {args['obs']}{', score hidden' * args['hide_score']}, seed {args['seed']}"
-    step, seconds, score, length = np.loadtxt(run / "episodes.csv", delimiter=",", skiprows=1, ndmin=2).T[:4]
-    rows: list[list[object]] = []
-    for mark in [*range(EVERY, int(step[-1]), EVERY), int(step[-1])]:
-        if len(last := np.flatnonzero(step <= mark)[-WINDOW:]):
-            rows.append([name, mark, round(seconds[last[-1]]), score[last].mean().round(2), round(length[last].mean())])
-    return rows
+POINTS = 100
+WINDOW = 100  # games
+INCIDENTAL = "run_dir resume device num_threads compile track wandb_project_name wandb_entity".split()
 
 
-def main(table: Path, runs: list[Path] = [], /) -> None:  # noqa: B006
-    if rows := [row for run in runs for row in curve(run)]:
-        with open(table, "w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([["run", "step", "seconds", "score", "length"], *rows])
-    with open(table) as file:
-        points = list(csv.DictReader(file))
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "million steps", "ylabel": f"score, last {WINDOW} games"})
-    for name in dict.fromkeys(point["run"] for point in points):
-        x, y = np.array([(point["step"], point["score"]) for point in points if point["run"] == name], float).T
-        axes.plot(x / 1e6, y, label=name)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(table.with_suffix(".png"), dpi=110)
+@dataclass
+class Curve:
+    id: str  # W&B's too
+    algorithm: str
+    script: str
+    hashes: dict[str, str | None]
+    args: dict[str, Any]
+    steps: int  # reached
+    questions: int | None
+    minutes_judged: float | None  # of play, in the questions that labels.jsonl holds
+    points: list[list[float]]  # step, seconds, and the mean score and length of the last 100 games
+    evaluation: dict[str, Any] | None  # the latest of the last checkpoint
+    format_version: int = 1
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.args["total_timesteps"] and bool(self.points)
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+def whole_lines(path: Path) -> list[str]:
+    """A run that is still going may be in the middle of the last."""
+    return [line for line in path.read_text("utf-8-sig").split("\n")[:-1] if line.strip()] if path.exists() else []
+
+
+def points(run: Path, total: int) -> list[list[float]]:
+    names = "step", "seconds", "score", "length"
+    games = [[float(row[name]) for name in names] for row in csv.DictReader(whole_lines(run / "episodes.csv"))]
+    if not games:
+        return []
+    (step, seconds, score, length), found = np.array(games).T, []
+    for mark in sorted({round(total * (i + 1) / POINTS) for i in range(POINTS)}):
+        if end := len(step) if mark == total else step.searchsorted(mark, "right"):
+            last = slice(max(0, end - WINDOW), end)
+            found.append([mark, round(seconds[end - 1]), round(score[last].mean(), 2), round(length[last].mean())])
+    return found
+
+
+def minutes_judged(run: Path) -> float | None:
+    lengths = {game["game"]: game["length"] for game in map(json.loads, whole_lines(run / "games.jsonl"))}
+    labels = [json.loads(line) for line in whole_lines(run / "labels.jsonl")]
+    return round(sum(lengths[label[side]] for label in labels for side in "ab") / 15 / 60, 1) if labels else None
+
+
+def from_folder(run: Path) -> Curve:
+    config = json.loads((run / "config.json").read_bytes())
+    args = {name: value for name, value in config["args"].items() if name not in INCIDENTAL}
+    if "judge" in args:  # the hash tells files apart, and a path would tie the curve to one machine
+        args["judge"] = Path(args["judge"]).name
+    last = json.loads(["{}", *whole_lines(run / "metrics.jsonl")][-1])
+    steps, questions = last.get("global_step", 0), last.get("elo/questions", last.get("reward/questions"))
+    evaluations = [e for e in map(json.loads, whole_lines(run / "evaluations.jsonl")) if e["step"] == steps]
+    curve = [point for point in points(run, args["total_timesteps"]) if point[0] <= steps]
+    made_by = config["id"], config["algorithm"], config["script"], config["hashes"]
+    return Curve(*made_by, args, steps, questions, minutes_judged(run), curve, [None, *evaluations][-1])
+
+
+def load(paths: list[Path]) -> list[Curve]:
+    """Run folders and stored curves, at any depth. A run that is found twice counts once, at its furthest."""
+    curves: list[Curve] = []
+    for path in paths:
+        found = [path] if path.is_file() else sorted([*path.rglob("config.json"), *path.rglob("*.curve.json")])
+        before = len(curves)
+        for file in found:
+            with blame(f"cannot read {file.parent if file.name == 'config.json' else file}"):
+                if (record := json.loads(file.read_bytes())).get("format_version", 1) > 1:
+                    raise ValueError("a later release wrote it")
+                if file.name != "config.json":
+                    curves.append(Curve(**record))
+                elif "env_id" in record.get("args", {}):  # not PbOP's, nor another program's
+                    curves.append(from_folder(file.parent))
+        if len(curves) == before:
+            raise RunError(f"no Atari runs or stored curves in {path}")
+    return list({curve.id: curve for curve in sorted(curves, key=lambda curve: curve.steps)}.values())
+
+
+def store(curve: Curve, folder: Path) -> None:
+    name = f"{curve.args['env_id']}__{curve.algorithm}__{curve.args['seed']}__{curve.id[:8]}.curve.json"
+    fields = ",\n".join(f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in asdict(curve).items())
+    write(folder / name, f"{{{fields}}}\n".encode())

@@ -1,0 +1,121 @@
+"""The report, on run folders whose scores are known."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import errl_ppo_atari as errl
+from benchmark import curves, groups, report
+from tools.intervals import interquartile_mean, mean_and_interval
+
+ROOT = Path(errl.__file__).parent
+
+
+def run(score, seed, steps=200_000, script="errl_ppo_atari.py", digest="aaaaaaaa", **changes):
+    """200 games, of which the last 100 have this mean score."""
+    (folder := Path("runs", name := os.urandom(8).hex())).mkdir(parents=True)
+    args = errl.checked(errl.Args(seed=seed, total_timesteps=200_000, run_dir=str(folder), num_threads=seed, **changes))
+    config = {"id": name, "algorithm": "errl", "script": script, "hashes": {"script": digest}, "args": asdict(args)}
+    (folder / "config.json").write_text(json.dumps(config))
+    games = [f"{1000 * i},{i},{score + i - 150.5},{10 * seed},0\n" for i in range(1, steps // 1000 + 1)]
+    (folder / "episodes.csv").write_text("step,seconds,score,length,cut\n" + "".join(games) + "2000")
+    (folder / "metrics.jsonl").write_text(json.dumps({"global_step": steps, "elo/questions": 1000 * seed}) + '\n{"gl')
+    return folder
+
+
+def rows(**options):
+    report.main([Path("runs")], Path("out"), **options)
+    return [line.strip("| ").split(" | ") for line in Path("out.md").read_text().splitlines() if "-v5" in line]
+
+
+def test_intervals_match_worked_values():
+    assert mean_and_interval([1, 2, 6]) == pytest.approx((3, 4.303 * 7**0.5 / 3**0.5), abs=1e-3)
+    assert interquartile_mean([[-99, 1, 2, 3], [0, 4, 5, 99]])[0] == 2.5
+    assert interquartile_mean([[0, 0], [1, 1]]) == (0.5, 0.5, 0.5)  # each game is resampled on its own
+    assert interquartile_mean([[0, 1]]) == (0.5, 0, 1)
+
+
+def test_final_scores_and_the_interquartile_mean_over_games():
+    for seed, score in (1, 14.6), (2, -20.7):
+        run(score, seed)
+        run(30.5 + (seed - 1) * 28.8, seed, env_id="Breakout-v5")
+    breakout, pong, mean = rows()
+    assert breakout == ["Breakout-v5", "errl, 0.2M", "44.9 ± 183.0", "15 ± 64", "1: 30.5, 2: 59.3", "1,500"]
+    assert mean == ["errl, 0.2M", "1.00", "0.50 to 1.50", "4", "Breakout-v5, Pong-v5"]  # of 0, 1, 1 and 2
+    assert Path("out.md").read_text().count("last 100 training games, cut at 5,000 steps, no sticky actions") == 2
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_other_settings_forks_repeats_and_unfinished_runs_are_never_averaged_in():
+    run(1, 1), run(1, 1), run(50, 2, steps=120_000)
+    (
+        run(2, 2, eta=0.1),
+        run(3, 2, digest="bbbbbbbb"),
+        run(4, 2, script="my|fork<b>$x^$.py"),
+        run(5, 2, sticky_actions=True),
+    )
+    table = rows()
+    assert {row[1]: row[2] for row in table if row[-1] in ("1,000", "2,000")} == {
+        "errl, 0.2M (version aaaaaaa)": "1.0",
+        "errl eta=0.1, 0.2M": "2.0",
+        "errl, 0.2M (version bbbbbbb)": "3.0",
+        r"my\|fork\<b\>\$x^\$.py, 0.2M": "4.0",
+        "errl sticky-actions, 0.2M": "5.0",
+    }
+    assert [row[2:] for row in table[-2:]] == [["1", "a repeat of another run"], ["2", "unfinished, at 120,000 steps"]]
+    assert Path("out.md").read_text().count("## Final scores") == 2
+    assert len(rows(only="eta=")) == 2
+
+
+def test_fresh_scores_come_from_an_evaluation_of_the_last_checkpoint():
+    evaluation = {"scores": [7, 9], "lengths": [5, 5], "max_episode_steps": 27_000, "sticky_actions": True}
+    for seed, step in (1, 200_000), (2, 100_000):
+        (run(1, seed) / "evaluations.jsonl").write_text(json.dumps(evaluation | {"step": step}) + "\n")
+    final, _, left_out = rows(fresh=True)
+    assert final[2:5] == ["8.0", "5", "1: 8.0"] and left_out[3].startswith("not evaluated")
+    assert "2 fresh games of each run's last checkpoint, cut at 27,000 steps, with sticky" in Path("out.md").read_text()
+
+
+def test_stored_curves_give_the_same_report_and_count_once_beside_their_runs():
+    folders = run(1, 1), run(3, 2)
+    before, picture = rows(store=Path("runs/kept")), Path("out.png").read_bytes()
+    assert rows() == before
+    for folder in folders:
+        shutil.rmtree(folder)
+    assert rows() == before and Path("out.png").read_bytes() == picture
+    curve = min(curves.load([Path("runs")]), key=lambda curve: curve.args["seed"])
+    assert curve.points[24] == [50_000, 50, 1 + 25.5 - 150.5, 10] and len(curve.points) == 100
+
+
+def test_the_wandb_report_has_each_games_panels_over_exactly_the_runs_averaged():
+    kept, cut = [run(1, 1), run(3, 2)], run(9, 3, steps=1000)
+    found = groups.methods(curves.load([Path("runs")]))
+    model = report.wandb_report(found, "the table", "project", "team")._to_model()
+    (grid,) = (
+        block
+        for block in json.loads(model.model_dump_json(by_alias=True))["spec"]["blocks"]
+        if block["type"] == "panel-grid"
+    )
+    (runs,) = grid["metadata"]["runSets"]
+    (condition,) = runs["filters"]["filters"]
+    assert (condition["key"]["name"], condition["op"]) == ("name", "IN")  # W&B's own word for a run's id
+    assert condition["value"] == [folder.name for folder in kept] and cut.name not in str(grid)
+    assert "charts/episodic_return" in str(grid) and "charts/episodic_length" in str(grid)
+
+
+def test_no_runs_or_a_damaged_one_is_named():
+    with pytest.raises(errl.RunError, match="no Atari runs or stored curves in runs"):
+        rows()
+    (folder := run(1, 1)).joinpath("episodes.csv").write_text("step,seconds,score,length\n1,2,many,4\n")
+    with pytest.raises(errl.RunError, match=f"{folder}.*many"):
+        rows()
+
+
+def test_the_committed_curves_open_and_are_finite():
+    stored = curves.load([ROOT / "benchmark/results/curves"])
+    assert all(np.isfinite(curve.points).all() for curve in stored) and groups.methods(stored)

@@ -1,0 +1,26 @@
+"""The benchmark's bookkeeping. No test depends on how fast anything is."""
+
+import subprocess
+import sys
+
+from benchmark import speed
+
+
+def test_a_row_from_known_turns():
+    def turn(seconds):
+        tenth = seconds * 10**8
+        return dict(
+            steps=1200, total=10 * tenth, emulating=5 * tenth, playing=6 * tenth, updating=3 * tenth, peak=2**29
+        )
+
+    row = speed.row([turn(2), turn(3), turn(6)], [turn(1), turn(1), turn(2)])
+    assert row == ["400 (200 to 600)", "33%", "50%", "10%", "0%", "30%", "0.5 GiB"]
+
+
+def test_every_stage_of_a_real_run_is_timed_after_its_warm_up():
+    flags = "--flags=--num-envs 8 --num-steps 32 --max-episode-steps 70 --num-threads 1"
+    words = [sys.executable, speed.__file__, flags, *"--obs ram --subjects emulator errl --repeats 2".split()]
+    table = subprocess.check_output(words, text=True, timeout=300).splitlines()[2:]
+    emulator, errl = ([int(cell.rstrip("%")) for cell in line.split(" | ")[3:8]] for line in table)
+    assert emulator[0] == 100 and emulator[2:] == [0, 0, 0]
+    assert min(errl[1:]) > 0 and sum(errl[1:]) <= 102
