@@ -100,7 +100,8 @@ def test_a_job_out_of_time_is_saved_requeued_and_resumed_by_submitits_local_exec
     job.beside("log").parent.mkdir(parents=True)
     submitted = launch.submit(args, job, "local")
     until(job.step)
-    os.kill(int(submitted.job_id), signal.SIGUSR2)  # as Slurm does before a time limit
+    (task,) = Path(f"/proc/{submitted.job_id}/task/{submitted.job_id}/children").read_text().split()
+    os.kill(int(task), signal.SIGUSR2)  # as Slurm does before a time limit
     submitted.result()
     said = job.beside("log").read_text()
     assert job.finished() and said.count("run folder:") == 2 and "stopped: add --resume" in said
