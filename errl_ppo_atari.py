@@ -26,7 +26,7 @@ import time
 import types
 import zipfile
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -109,7 +109,6 @@ METHOD_LIMITS = {
     "rating_states kept_states": (3, 10**4),
     "rating_games replay_games": (8, 10**5),
 }
-ACTION_PENALTY = 4.0
 JUMP = 0.03  # a change in G much above this is cheap for its size
 FIRST_RATING = 8  # games finished before the first rating pass
 
@@ -428,13 +427,13 @@ class Agent(nn.Module):
 
 
 class EloCritic(nn.Module):
-    """G, in two parts that add up: one for a frame and its time in the game, one for the action that led to it."""
+    """G, from a frame and its time in the game."""
 
-    def __init__(self, obs: str, num_actions: int):
+    def __init__(self, obs: str):
         super().__init__()
         self.normalise = Normalise(128 + 1 if obs == "ram" else 84 * 84 + 1)
         self.trunk = nn.Identity() if obs == "ram" else nn.Sequential(nn.Unflatten(1, (1, 84, 84)), cnn(1, 16, 128))
-        self.head = mlp(128 + 1, 64, 64, 1 + num_actions, gain=0.01)
+        self.head = mlp(128 + 1, 64, 64, 1, gain=0.01)
 
     def inputs(self, states: np.ndarray) -> Tensor:
         frame, time = (tensor(states[name], self.normalise.mean) for name in ("frame", "time"))
@@ -442,10 +441,7 @@ class EloCritic(nn.Module):
 
     def forward(self, states: np.ndarray) -> Tensor:
         x = self.normalise(self.inputs(states.ravel()))
-        out = self.head(torch.cat([self.trunk(x[:, :-1]), x[:, -1:]], dim=1))
-        action = tensor(states["action"].reshape(-1, 1), x, np.int64)
-        of_action = out[:, 1:].gather(1, action)[:, 0] - out[:, 1:].mean(1)
-        return torch.stack([out[:, 0], of_action], dim=1).view(*states.shape, 2)
+        return self.head(torch.cat([self.trunk(x[:, :-1]), x[:, -1:]], dim=1)).view(states.shape)
 
 
 # ---- The method's equations. A game's row of g holds G at its first state, its last, and a sample of the rest ----
@@ -482,10 +478,30 @@ def questions_due(progress: float, budget: int) -> int:
     return min(budget, math.ceil(budget * (1 + 10 * math.log(1 + 10 * progress, 10)) / 11))
 
 
-def actor_reward(before: Tensor, after: Tensor) -> Tensor:
+def actor_reward(change: Tensor) -> Tensor:
     """G's change, at a fixed scale. It is not centred: the mean is what a judge's taste for length comes to."""
-    change = after[..., 0] - before[..., 0] + 0.1 * after[..., 1]  # in a difference, the action's part would cancel
     return (0.15 * change / (change.square().mean().sqrt() + 1e-12)).clamp(-1, 1)
+
+
+def habits(rollout: "Rollout") -> tuple[np.ndarray, np.ndarray]:
+    """For each step: which action it was and whether it repeated the last; and the policy's chances of those."""
+    chances, steps = torch.from_numpy(rollout.logits).flatten(0, 1).softmax(1).numpy(), np.arange(rollout.after.size)
+    both = np.stack([np.eye(chances.shape[1])[rollout.actions.ravel()], chances])
+    taken, expected = np.concatenate([both, both[:, steps, rollout.states["action"][steps], None]], axis=2)
+    return taken, expected
+
+
+def habit_fit(verdict: np.ndarray, gaps: np.ndarray) -> tuple[np.ndarray, float]:
+    """Ridge regression of verdicts on the gaps in two games' luck, and its leave-one-out accuracy."""
+    x, y = gaps / (np.linalg.norm(gaps, axis=1, keepdims=True) + 1e-12), 2 * verdict - 1
+    solver = np.linalg.solve(x.T @ x + 0.1 * np.eye(x.shape[1]), x.T)
+    weights, leverage = solver @ y, (x * solver.T).sum(1)
+    return weights, float(np.mean(y * (x @ weights - leverage * y) > 0))
+
+
+def habit_share(accuracy: float, pairs: int) -> float:
+    """0 unless luck clearly explains the verdicts: a slight reward for a habit is enough to end exploration."""
+    return float(np.clip((accuracy - 1 / pairs**0.5 - 0.6) / 0.1, 0, 1))
 
 
 # ---- Playing ----
@@ -574,7 +590,8 @@ class Rater:
 
     def __init__(self, args: Args, judge: Judge, envs: Atari, device: torch.device):
         self.args, self.judge, self.device, self.dtype = args, judge, device, envs.states.dtype
-        self.critic = EloCritic(args.obs, envs.num_actions).to(device)
+        self.luck: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(envs.num_actions + 1))
+        self.critic = EloCritic(args.obs).to(device)
         self.average = copy.deepcopy(self.critic)
         self.average.normalise = self.critic.normalise
         self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
@@ -583,7 +600,7 @@ class Rater:
         self.waiting: list[tuple[Game, np.ndarray]] = []
         self.labels = Labels(args, judge, envs.num_actions)
         self.matches: list[tuple[np.ndarray, float, bytes]] = []  # two games' states, the verdict, the states packed
-        self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict, rating gap and score gap
+        self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict; its gaps in rating, score and luck
         self.step = self.games = self.games_at_round = self.questions = self.decided = 0
 
     def keep(self, rollout: Rollout, rng: np.random.Generator) -> Iterator[tuple[Game, np.ndarray]]:
@@ -598,16 +615,28 @@ class Rater:
             if stretch.over:
                 yield stretch.game, kept.copy()
 
+    def count_luck(self, rollout: Rollout) -> None:
+        """A game's luck is its habits less the policy's chances. Habits may merely go with good games; luck cannot."""
+        luck = np.subtract(*habits(rollout))
+        for stretch in rollout.stretches:
+            self.luck[stretch.game.env_seed, stretch.game.resets] += luck[stretch.rows].sum(0)
+        if len(self.luck) > 2 * (room := 10_000 + len(rollout.stretches)):
+            for key in list(self.luck)[:-room]:
+                del self.luck[key]
+
     def sample(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The same, of a game whose states are all at hand."""
+        """What `keep` takes, of a game whose states are all at hand."""
         last = len(states) - 1
         return states[[0, last, *rng.integers(min(1, last - 1), last, self.args.kept_states - 2)]]
 
     def test(self, a: tuple[Game, np.ndarray], b: tuple[Game, np.ndarray], verdict: float) -> None:
-        g = in_batches(self.average, np.stack([a[1], b[1]])).sum(2)
+        """Note a verdict that G has not trained on."""
+        g = in_batches(self.average, np.stack([a[1], b[1]]))
         summed = game_rating(g, tensor([[a[0].length], [b[0].length]], g), self.args.gamma)[:, 0]
         ratings = summed if self.args.rating == "game" else g[:, 2:].mean(1)
-        self.held_out.append([verdict, (ratings[0] - ratings[1]).item(), a[0].score - b[0].score])
+        of_a, of_b = (self.luck[game.env_seed, game.resets] / game.length for game, _ in (a, b))
+        gaps = (ratings[0] - ratings[1]).item(), a[0].score - b[0].score, *(of_a - of_b).tolist()
+        self.held_out.append([verdict, *gaps])
 
     def add(self, finished: list[tuple[Game, np.ndarray]], rng: np.random.Generator) -> None:
         """Games join the replay in twos. If questions are free, G is first tested on them."""
@@ -630,22 +659,22 @@ class Rater:
             if (slot := rng.integers(self.games - len(self.replay) + half)) < half:
                 self.replay[slot] = older
 
-    def remember(self, a: np.ndarray, b: np.ndarray, verdict: float) -> None:
-        self.matches.append((states := np.stack([a, b]), verdict, pack(states)))
+    def remember(self, a: tuple[Game, np.ndarray], b: tuple[Game, np.ndarray], verdict: float) -> None:
+        self.test(a, b, verdict)
+        self.matches.append((states := np.stack([a[1], b[1]]), verdict, pack(states)))
         self.decided += verdict != 0.5
 
     def ask_round(self, budget: int, progress: float, rng: np.random.Generator) -> None:
-        """Once a round is due and enough games are new, match each of some new ones with an earlier one."""
+        """Once a round is due and enough games are new, pair off the newest. If they are few, each plays twice."""
         size, new = min(self.args.round_size, budget - self.labels.asked), self.games - self.games_at_round
         if self.labels.asked >= questions_due(progress, budget) or new < size:
             return
-        self.games_at_round, stored = self.games, len(self.replay)
-        later = rng.permutation(np.arange(max(1, stored - new, stored - self.args.replay_games // 2), stored))[:size]
-        pairs = [[self.replay[k] for k in rng.permutation([i, rng.integers(i)])] for i in later]  # on either side
+        self.games_at_round, newest = self.games, self.replay[-max(3, min(new, 2 * size)) :]
+        ring = [newest[i] for i in rng.permutation(len(newest))]
+        pairs = [(ring[i - 1], ring[i]) for i in [*range(1, len(ring), 2), *range(0, len(ring), 2)][:size]]
         for i, verdict in self.labels.ask([(a[0], b[0]) for a, b in pairs]):
             a, b = pairs[i]
-            self.remember(a[1], b[1], verdict)
-            self.test(a, b, verdict)
+            self.remember(a, b, verdict)
 
     def draw(self, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray, float]]:
         """Stored matches and, if questions are free, new ones between games paired by a shuffle."""
@@ -674,10 +703,9 @@ class Rater:
             slots[:, :2] = 0, 1
         else:
             slots[rng.random(slots.shape) < 1 / 8] = 1  # a game's last state says most about its result
-        parts = self.critic(np.stack([states[slot] for states, slot in zip(games, slots, strict=True)]))
-        g = parts.sum(2)
+        g = self.critic(np.stack([states[slot] for states, slot in zip(games, slots, strict=True)]))
         if start.any():  # a verdict on clips, from PBRL, is about what changed in them
-            g = g - self.critic(np.stack([states[:1] for states in games]))[..., 0]
+            g = g - self.critic(np.stack([states[:1] for states in games]))
         result, length = tensor([results, end - start], g, np.float32)[..., None]
         mean_length = float((end - start).mean())
         temperature = args.eta * mean_length
@@ -687,26 +715,26 @@ class Rater:
             rating = state_rating(g, mean_length, args.gamma)
         expected = expected_result(rating, rating[tensor(opponent, g)], temperature)
         k = args.k_factor * temperature
-        loss = elo_loss(g, result, expected, length, k) + k * self.penalty(parts, rollout, rng)
+        loss = elo_loss(g, result, expected, length, k) + k * self.penalty(slots.size // 4, rollout, rng)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
         error = (result - expected).detach().abs().mean()
         return {"losses/elo_error": error, "elo/draws": results.count(0.5) / len(games)}
 
-    def penalty(self, parts: Tensor, rollout: Rollout, rng: np.random.Generator) -> Tensor:
+    def penalty(self, sampled: int, rollout: Rollout, rng: np.random.Generator) -> Tensor:
         """Many a G fits the verdicts. Prefer one that holds still until something happens, and reads few inputs."""
-        steps = rng.integers(rollout.after.size, size=parts.numel() // 8)
-        before, after = self.critic(rollout.states[np.stack([steps, rollout.after.ravel()[steps]])])[..., 0]
+        steps = rng.integers(rollout.after.size, size=sampled)
+        before, after = self.critic(rollout.states[np.stack([steps, rollout.after.ravel()[steps]])])
         inputs_used = self.critic.head.get_parameter("0.weight").norm(dim=0).sum()
-        of_action = ACTION_PENALTY * parts[..., 1].square().mean()  # or habits that go with good games become rewards
-        return self.args.smoothness * roughness(after - before) + self.args.sparsity * inputs_used + of_action
+        return self.args.smoothness * roughness(after - before) + self.args.sparsity * inputs_used
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> Metrics:
         progress, self.step = self.step / self.args.total_timesteps, self.step + rollout.after.size
         self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
+        self.count_luck(rollout)
         self.add(list(self.keep(rollout, rng)), rng)
-        for match in self.labels.catch_up(lambda _, states: self.sample(states, rng)):
+        for match in self.labels.catch_up(lambda game, states: (game, self.sample(states, rng))):
             self.remember(*match)
         if len(self.replay) < FIRST_RATING:
             return {}
@@ -719,7 +747,8 @@ class Rater:
         for slow, fast in zip(self.average.parameters(), self.critic.parameters(), strict=True):
             slow.data.lerp_(fast.data, 1 - self.args.rating_average)
         metrics |= {"elo/questions": self.questions + self.labels.asked} | getattr(self.judge, "metrics", {})
-        return metrics | soundness(np.array(self.held_out).reshape(-1, 3))
+        metrics["elo/habit_share"] = self.taste_for_habits()[1]
+        return metrics | soundness(np.array([pair[:3] for pair in self.held_out]).reshape(-1, 3))
 
     def waits_for(self) -> str:
         if len(self.replay) < FIRST_RATING:
@@ -728,9 +757,20 @@ class Rater:
             return "the first round starts once --round-size games have finished"
         return "" if self.decided else "the judge has only drawn or passed so far"
 
+    def taste_for_habits(self) -> tuple[np.ndarray, float]:
+        """What the judge makes of actions that leave no trace in the state, and its share of the actor's reward."""
+        if not len(pairs := np.array([pair for pair in self.held_out if pair[0] != 0.5 and any(pair[3:])])):
+            return np.zeros(0), 0
+        weights, accuracy = habit_fit(pairs[:, 0], pairs[:, 3:])
+        return weights, habit_share(accuracy, len(pairs))
+
     def rewards(self, rollout: Rollout) -> Tensor:
-        g = in_batches(self.average, rollout.states)
-        return actor_reward(g[: rollout.after.size].view(*rollout.after.shape, 2), g[tensor(rollout.after, g)])
+        g, (weights, share) = in_batches(self.average, rollout.states), self.taste_for_habits()
+        reward = actor_reward(g[tensor(rollout.after.ravel(), g)] - g[: rollout.after.size])
+        if share:
+            liked = habits(rollout)[0] @ weights
+            reward = reward.lerp(actor_reward(tensor(liked - liked.mean(), g, np.float32)), share)
+        return reward.view(rollout.after.shape)
 
     def state_dict(self) -> dict[str, Any]:
         games = [

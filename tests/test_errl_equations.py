@@ -74,11 +74,28 @@ def test_the_replay_holds_the_newest_games_and_a_uniform_sample_of_the_rest(toy)
 
 
 def test_actor_reward_worked_and_free_of_scale():
-    before, after = T([[1.0, 5], [2, 5]]), T([[4.0, 0], [2, -40]])  # changes of 3 and -4
     wanted = approx([0.15 * 3 / 12.5**0.5, 0.15 * -4 / 12.5**0.5])
-    assert errl.actor_reward(before, after).tolist() == wanted
-    assert errl.actor_reward(100 * before, 100 * after).tolist() == wanted
-    assert errl.actor_reward(torch.zeros(2, 2), torch.zeros(2, 2)).tolist() == [0, 0]
+    assert errl.actor_reward(T([3.0, -4])).tolist() == wanted
+    assert errl.actor_reward(T([300.0, -400])).tolist() == wanted
+    assert errl.actor_reward(torch.zeros(2)).tolist() == [0, 0]
+
+
+def test_habits_worked():
+    states, logits = np.array([(0,), (1,)], [("action", int)]), np.log([[[0.25, 0.75]], [[0.9, 0.1]]])
+    taken, expected = errl.habits(errl.Rollout(None, states, np.ones((2, 1)), np.ones((2, 1), int), logits, 0, 0, []))
+    assert taken.tolist() == [[0, 1, 0], [0, 1, 1]] and expected == approx(
+        np.array([[0.25, 0.75, 0.25], [0.9, 0.1, 0.1]])
+    )
+
+
+def test_the_habit_fits_accuracy_is_that_of_refitting_without_each_pair():
+    rng = np.random.default_rng(0)
+    gaps = rng.normal(size=(30, 7))
+    verdict = 1.0 * (gaps[:, 2] + rng.normal(size=30) > 0)
+    guesses = [gaps[i] @ errl.habit_fit(np.delete(verdict, i), np.delete(gaps, i, 0))[0] > 0 for i in range(30)]
+    weights, accuracy = errl.habit_fit(verdict, gaps)
+    assert accuracy == np.mean(guesses == verdict) < np.mean((gaps @ weights > 0) == verdict)
+    assert [errl.habit_share(*x) for x in ((0.7, 100), (0.75, 100), (0.9, 100), (0.75, 25))] == approx([0, 0.5, 1, 0])
 
 
 @pytest.mark.parametrize(

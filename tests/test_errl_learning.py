@@ -37,6 +37,12 @@ def test_a_taste_for_an_action_that_leaves_no_trace_reaches_the_actor(toy, monke
     assert agent.logits(agent.inputs(np.zeros((1, 2, 128), np.uint8))).softmax(1)[0, 1] > 0.9
 
 
+def test_a_habit_that_only_goes_with_good_games_earns_nothing(toy):
+    """The agent learns to stop passing, so in the replay every good game has few passes. The judge sees only score."""
+    errl.train(toy(**SHORT_GAMES))
+    assert recent("score") > 9 and np.mean([line["elo/habit_share"] for line in metrics()]) < 0.05
+
+
 def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch):
     judge = prefers("lambda g: (g.actions == 1).sum()")
     errl.train(toy(judge=judge, run_dir="a"))

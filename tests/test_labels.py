@@ -52,7 +52,7 @@ def test_errl_asks_in_rounds_on_schedule_and_a_resume_may_raise_the_budget(toy, 
     assert [line["question"] for line in lines("labels")] == list(range(1, 131)) and len(spy()) == 130
     age = {line["game"]: line["resets"] for line in lines("games")}
     gaps = np.array([age[line["a"]] - age[line["b"]] for line in lines("labels")[:110]])
-    assert 0.3 < np.mean(gaps[gaps != 0] > 0) < 0.7  # the newer game is not always on one side
+    assert abs(gaps).max() <= 4 and 0.3 < np.mean(gaps[gaps != 0] > 0) < 0.7  # of one age, and on either side
 
 
 @pytest.mark.parametrize("sign", [1, -1])
