@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Score against the number of questions, and with one answer in ten flipped. Flags go on to launch.py.
 STEPS=${STEPS:-5_000_000}
-SEEDS=${SEEDS:-5 6 7}
+SEEDS=${SEEDS:-7 8 9}
 GAMES=${GAMES:-Pong-v5}
 
 cd "$(dirname "$0")/.." || exit

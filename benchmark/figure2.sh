@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The paper's Figure 2: ERRL against the methods that get as much feedback. Flags go on to launch.py.
 STEPS=${STEPS:-2_000_000}
-SEEDS=${SEEDS:-5 6 7}
+SEEDS=${SEEDS:-7 8 9}
 GAMES=${GAMES:-Pong-v5 SpaceInvaders-v5 BeamRider-v5 Breakout-v5}
 
 cd "$(dirname "$0")/.." || exit

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The paper's Figure 4: Pong's five judges, of which the default is `normal`. Flags go on to launch.py.
 STEPS=${STEPS:-3_000_000}  # several differ only once the agent wins
-SEEDS=${SEEDS:-5 6 7}
+SEEDS=${SEEDS:-7 8 9}
 
 cd "$(dirname "$0")/.." || exit
 exec python benchmark/launch.py --name figure4 --total-timesteps "$STEPS" --seeds $SEEDS --env-ids Pong-v5 --commands \

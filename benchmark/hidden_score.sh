@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # ERRL with and without the score in view. The runs with it are Figure 2's. Flags go on to launch.py.
 STEPS=${STEPS:-2_000_000}
-SEEDS=${SEEDS:-5 6 7}
+SEEDS=${SEEDS:-7 8 9}
 GAMES=${GAMES:-Pong-v5}
 
 cd "$(dirname "$0")/.." || exit
