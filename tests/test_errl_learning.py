@@ -1,7 +1,10 @@
 """Short seeded runs on the toy game: the agent does what its judge likes, and knows nothing else."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from toy import ToyPool, checkpoint, episodes, judge_file, metrics, prefers, recent, same_weights
 
 import errl_ppo_atari as errl
@@ -37,10 +40,29 @@ def test_a_taste_for_an_action_that_leaves_no_trace_reaches_the_actor(toy, monke
     assert agent.logits(agent.inputs(np.zeros((1, 2, 128), np.uint8))).softmax(1)[0, 1] > 0.9
 
 
-def test_a_habit_that_only_goes_with_good_games_earns_nothing(toy):
-    """The agent learns to stop passing, so in the replay every good game has few passes. The judge sees only score."""
-    errl.train(toy(**SHORT_GAMES))
-    assert recent("score") > 9 and np.mean([line["elo/habit_share"] for line in metrics()]) < 0.05
+@pytest.mark.parametrize("cause, sharpness, share", [("rewards", 4, 0), ("actions", 1, 1)])
+def test_a_habit_earns_a_reward_only_if_it_causes_the_verdicts(toy, monkeypatch, cause, sharpness, share):
+    """The game pays for each cue of 1, whatever is played. The player tends to copy the cue, so 1s go with wins."""
+
+    class Lottery(ToyPool):
+        def step(self, actions, ids):
+            cues = self.ram[ids, 0].astype(np.float32)
+            screen, _, *rest = super().step(actions, ids)
+            return screen, cues, *rest
+
+    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: Lottery(seeds))
+    args, rng = toy(), np.random.default_rng(0)
+    envs, judge = errl.Atari(args, rng), errl.higher(lambda game: (getattr(game, cause) == 1).sum())
+    player = SimpleNamespace(
+        inputs=lambda frames: frames[:, 1, 0].tolist(), logits=lambda x: sharpness * torch.eye(3)[x]
+    )
+    rater = errl.Rater(args, judge, envs, "cpu")
+    for _ in range(8):
+        logged = rater.update(errl.play(envs, player, 32), rng)
+    ones, wanted = np.array(
+        [[(game.actions == 1).sum(), (getattr(game, cause) == 1).sum()] for game, _ in rater.replay]
+    ).T
+    assert np.corrcoef(ones, wanted)[0, 1] > 0.8 and logged["elo/habit_share"] == share
 
 
 def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch):

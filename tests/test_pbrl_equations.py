@@ -56,9 +56,9 @@ def test_ppo_sees_neither_the_models_scale_nor_from_clips_its_level(toy, segment
         rng = np.random.default_rng(torch.manual_seed(0).initial_seed())
         envs = pbrl.Atari(args, rng)
         learner = pbrl.RewardLearner(args, None, envs, "cpu")
-        learner.questions = learner.decided = 1
+        learner.labels.asked = learner.decided = 1
         learner.choose = learner.fit = lambda *_: {}
-        learner.labels.append(((5, b""), (5, b""), 1, [1]))
+        learner.store.append(((5, b""), (5, b""), 1, [1]))
         learner.held_out.append(True)
         with torch.no_grad():
             for head in learner.model.heads:
