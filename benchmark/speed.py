@@ -38,15 +38,16 @@ class Turns:
         self.pipe, self.iterations, self.done = pipe, iterations, 0
         self.spent: Counter[str] = Counter()  # nanoseconds
         self.warm, self.started = False, 0
-        self.running = {stage: threading.Lock() for stage in (*STAGES, "playing")}
+        self.running = {stage: threading.RLock() for stage in (*STAGES, "playing")}
 
     def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any) -> Any:
             with self.running[stage]:
-                start, result = time.perf_counter_ns(), function(*args)
+                before, start = self.spent[stage], time.perf_counter_ns()
+                result = function(*args)
                 if stage != "emulating" and torch.cuda.is_initialized():
                     torch.cuda.synchronize()
-                self.spent[stage] += time.perf_counter_ns() - start
+                self.spent[stage] = before + time.perf_counter_ns() - start  # so a nested call counts once
             return result
 
         return wrapper

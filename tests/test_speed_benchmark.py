@@ -17,10 +17,18 @@ def test_a_row_from_known_turns():
     assert row == ["400 (200 to 600)", "33%", "50%", "10%", "0%", "30%", "0.5 GiB"]
 
 
+def test_a_stage_that_calls_itself_is_counted_once(monkeypatch):
+    monkeypatch.setattr(speed.time, "perf_counter_ns", iter([0, 2, 5, 10]).__next__)
+    turns = speed.Turns(None, 1)
+    turns.timed("rating", turns.timed("rating", lambda: None))()
+    assert turns.spent == {"rating": 10}
+
+
 def test_every_stage_of_a_real_run_is_timed_after_its_warm_up():
     flags = "--flags=--num-envs 8 --num-steps 32 --max-episode-steps 70 --num-threads 1"
-    words = [sys.executable, speed.__file__, flags, *"--obs ram --subjects emulator errl --repeats 2".split()]
+    words = [sys.executable, speed.__file__, flags, "--obs", "ram", "--repeats", "2"]
     table = subprocess.check_output(words, text=True, timeout=300).splitlines()[2:]
-    emulator, errl = ([int(cell.rstrip("%")) for cell in line.split(" | ")[3:8]] for line in table)
+    emulator, *scripts = ([int(cell.rstrip("%")) for cell in line.split(" | ")[3:8]] for line in table)
     assert emulator[0] == 100 and emulator[2:] == [0, 0, 0]
-    assert min(errl[1:]) > 0 and sum(errl[1:]) <= 102
+    assert len(scripts) == 4 and all(sum(script[1:]) <= 102 for script in scripts)
+    assert all(min(script[1:]) > 0 for script in scripts[:2])  # ERRL and PBRL
