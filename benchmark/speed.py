@@ -24,7 +24,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from errl_ppo_atari import RunError
 from tools.runs import SCRIPTS, command, load_script
 

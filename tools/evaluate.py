@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from errl_ppo_atari import RunError, write
 from tools.intervals import mean_and_interval, protocol
 from tools.runs import SavedRun, command

@@ -24,7 +24,7 @@ from PIL import Image
 from tqdm import tqdm
 from werkzeug.serving import make_server
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 from errl_ppo_atari import Game, Labels, Replayer, blame, read_lines, write
 from tools.video import STEPS_A_SECOND, encode
 

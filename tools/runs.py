@@ -15,7 +15,7 @@ import tyro
 
 from errl_ppo_atari import RunError, blame, warn
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = {
     "errl": ROOT / "errl_ppo_atari.py",
     "pbrl": ROOT / "pbrl_ppo_atari.py",

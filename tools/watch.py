@@ -16,7 +16,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from errl_ppo_atari import Args, Game, Replayer, RunError, blame, read_games, write
 from tools.evaluate import fresh_games
 from tools.runs import SavedRun, command
