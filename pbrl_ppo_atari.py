@@ -370,7 +370,8 @@ class Normalise(nn.Module):
         self.count, self.scale = nn.Buffer(torch.zeros(())), nn.Buffer(torch.ones(shape))
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return x.to(dtype, copy=True).sub_(self.mean.to(dtype)).mul_(self.scale.to(dtype)).clamp_(-5, 5)
+        x = x.to(dtype, copy=True).sub_(self.mean.to(dtype)).mul_(self.scale.to(dtype)).clamp_(-5, 5)
+        return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x  # or the CNN converts it twice
 
     def update(self, x: Tensor) -> None:
         x, weight = x.to(torch.float32, copy=True), 1 / self.count.add_(1)
