@@ -9,5 +9,5 @@ exec python benchmark/launch.py --name figure2 --total-timesteps "$STEPS" --seed
     "python errl_ppo_atari.py" \
     "python pbrl_ppo_atari.py --segment-length 0" \
     "python benchmark/baselines/rrd_ppo_atari.py --method least-squares" \
-    "python benchmark/baselines/ppo_atari.py --reward terminal" \
+    "python benchmark/baselines/ppo_atari.py --reward terminal --gamma 0.999 --gae-lambda 0.99" \
     "$@"
