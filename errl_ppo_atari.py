@@ -110,6 +110,7 @@ METHOD_LIMITS = {
     "rating_games replay_games": (8, 10**5),
 }
 JUMP = 0.03  # a change in G much above this is cheap for its size
+SURE = 0.2  # the mean of |2E - 1| from which G's penalties apply in full
 FIRST_RATING = 8  # games finished before the first rating pass
 
 LONGEST = 10**6  # steps in a game
@@ -474,6 +475,11 @@ def roughness(change: Tensor) -> Tensor:
     return (JUMP * (change.abs() / JUMP).log1p()).mean()
 
 
+def penalty_share(expected: Tensor) -> Tensor:
+    """The penalties ease off while G calls every match even. On noisy games they would flatten it for good."""
+    return ((2 * expected.detach() - 1).abs().mean() / SURE).clamp(max=1)
+
+
 def questions_due(progress: float, budget: int) -> int:
     """An eleventh at once, then a rate that falls as 1 / (1 + 10 progress), until nine tenths of the run."""
     return min(budget, math.ceil(budget * (1 + 10 * math.log(1 + 10 * progress, 10)) / 11))
@@ -716,7 +722,8 @@ class Rater:
             rating = state_rating(g, mean_length, args.gamma)
         expected = expected_result(rating, rating[tensor(opponent, g)], temperature)
         k = args.k_factor * temperature
-        loss = elo_loss(g, result, expected, length, k) + k * self.penalty(slots.size // 4, rollout, rng)
+        penalty = penalty_share(expected) * self.penalty(slots.size // 4, rollout, rng)
+        loss = elo_loss(g, result, expected, length, k) + k * penalty
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

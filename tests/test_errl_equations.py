@@ -62,6 +62,12 @@ def test_roughness_worked_and_lower_for_a_jump_than_for_a_drift():
     assert errl.roughness(T([0.3] + [0.0] * 99)) < errl.roughness(T([0.003] * 100)) / 3
 
 
+@pytest.mark.parametrize("expected, share", [([0.5, 0.5], 0), ([0.55, 0.45], 0.5), ([0.9, 0.1], 1)])
+def test_penalty_share_worked(expected, share):
+    found = errl.penalty_share(T(expected).requires_grad_())
+    assert found.item() == approx(share, abs=1e-6) and not found.requires_grad
+
+
 def test_the_replay_holds_the_newest_games_and_a_uniform_sample_of_the_rest(toy):
     rng, held = np.random.default_rng(0), []
     rater = errl.Rater(toy(replay_games=9), None, errl.Atari(toy(), rng), "cpu")

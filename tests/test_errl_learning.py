@@ -9,17 +9,20 @@ from toy import ToyPool, checkpoint, episodes, judge_file, metrics, prefers, rec
 
 import errl_ppo_atari as errl
 
-SHORT_GAMES = {"smoothness": 0.1, "total_timesteps": 30_000}  # the default penalty is sized for hundreds of steps
-
 
 @pytest.mark.parametrize("rating", ["state", "game"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_it_learns_what_the_judge_likes_and_the_opposite_when_reversed(toy, rating, sign):
-    errl.train(toy(judge=prefers(f"lambda g: {sign} * g.score"), rating=rating, **SHORT_GAMES))
+    errl.train(toy(judge=prefers(f"lambda g: {sign} * g.score"), rating=rating, total_timesteps=30_000))
     assert sign * recent("score") > 9  # of 12; random play scores 0
     if rating == "state":  # in so short a game, the last term of equation 13 outweighs the rest
         assert np.mean([line["elo/held_out_accuracy"] for line in metrics()[4:16]]) > 0.58
         assert sign * np.mean([line["elo/score_correlation"] for line in metrics()[4:16]]) > 0.25
+
+
+def test_a_penalty_too_heavy_for_the_game_does_not_flatten_the_ratings(toy):
+    errl.train(toy(smoothness=40, total_timesteps=16_000))
+    assert recent("score") > 9  # 0 if the penalty always applies in full
 
 
 @pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
