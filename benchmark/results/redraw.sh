@@ -10,5 +10,6 @@ draw() {
 
 draw errl_pong "^Pong-v5 errl, 5M"
 draw errl_pong_pixels "^Pong-v5 errl obs=pixels"
+draw errl_games "^(Breakout|BeamRider|SpaceInvaders)-v5 errl, 2M"
 draw pbrl_pong "^Pong-v5 pbrl"
 draw baselines_pong "^Pong-v5 (errl, 5M|(ppo|rrd) .*, [23]M)"
