@@ -71,7 +71,7 @@ class Args:
     wandb_project_name: str = "preference-rl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
 
-    segment_length: int = 25  # steps in a clip; 0 asks about whole games
+    segment_length: int = 25  # steps in a clip; 0 asks about whole games, which from RAM lowers the default --sparsity
     label_budget: int = 5500  # the most questions that the run may ask; a resume may change it
     labels_from: list[str] = field(default_factory=list)  # run folders whose answers to learn from as well
     queries: Literal["disagreement", "uniform"] = "disagreement"  # how pairs are chosen
@@ -101,6 +101,7 @@ class Args:
 
 ALGORITHM = "pbrl"
 PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, reward_passes=4, reward_batch=400, kept_steps=128)
+GAME_DEFAULTS = Args(sparsity=1e-4)  # a game's sum is scaled down, so the same penalty would drown its rare events
 METHOD_LIMITS = {
     "reward_learning_rate": (1e-6, 1000),
     "sparsity": (0, 1000),
@@ -1220,10 +1221,11 @@ def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> 
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """The flags, over the defaults for the kind of observation or, on a resume, over the run's own settings."""
+    """The flags, over the defaults for pixels or for whole games or, on a resume, over the run's own settings."""
     args = tyro.cli(Args, args=argv)
     if not args.resume:
-        return tyro.cli(Args, args=argv, default=PIXEL_DEFAULTS) if args.obs == "pixels" else args
+        defaults = PIXEL_DEFAULTS if args.obs == "pixels" else Args() if args.segment_length else GAME_DEFAULTS
+        return tyro.cli(Args, args=argv, default=defaults)
     stored = read_config(args.run_dir)["args"]
     args = checked(tyro.cli(Args, args=argv, default=stored))
     for name, value in asdict(stored).items():

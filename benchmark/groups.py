@@ -32,6 +32,8 @@ def description(curve: Curve) -> str:
     if curve.algorithm in SCRIPTS:
         script = load_script(SCRIPTS[curve.algorithm])
         defaults = asdict(script.PIXEL_DEFAULTS if curve.args["obs"] == "pixels" else script.Args())
+        if curve.args.get("segment_length") == 0 and curve.args["obs"] == "ram":
+            defaults = asdict(script.GAME_DEFAULTS)
         defaults = {k: v for k, v in defaults.items() if k not in ("method", "reward")}  # these are always worth saying
         name = curve.algorithm if name == SCRIPTS[curve.algorithm].name else name
     changed = {k: v for k, v in settings(curve).items() if v != defaults.get(k) and k != "total_timesteps"}

@@ -47,7 +47,8 @@ def definitions(script):
 @pytest.mark.parametrize("first, second", PAIRS, ids=lambda script: script.ALGORITHM)
 def test_one_name_is_one_text_and_they_come_in_one_order(first, second):
     a, b = definitions(first), definitions(second)
-    shared = [name for name in a if name in b and name not in MEANT_TO_DIFFER]
+    differ = MEANT_TO_DIFFER | ({"parse_args"} if pbrl in (first, second) else set())  # it has a third set of defaults
+    shared = [name for name in a if name in b and name not in differ]
     assert {"Atari", "Agent", "play", "ppo_update", "Run", "train", "main"} <= set(shared)
     assert [(name, a[name]) for name in shared] == [item for item in b.items() if item[0] in shared]
 
@@ -57,6 +58,20 @@ def test_the_game_and_ppo_have_the_same_defaults_everywhere(script):
     for other in errl, script:
         assert asdict(other.Args()).items() >= asdict(ppo.Args()).items() - {("reward", "dense")}
         assert asdict(other.PIXEL_DEFAULTS).items() >= asdict(ppo.PIXEL_DEFAULTS).items() - {("reward", "dense")}
+
+
+@pytest.mark.parametrize(
+    "flags, sparsity, kept_steps",
+    [
+        ("", 1e-3, 5000),
+        ("--segment-length 0", 1e-4, 5000),
+        ("--segment-length 0 --sparsity 0.001", 1e-3, 5000),
+        ("--segment-length 0 --obs pixels", 1e-3, 128),
+    ],
+)
+def test_pbrl_s_defaults_follow_what_it_asks_about_and_a_flag_beats_them(flags, sparsity, kept_steps):
+    args = pbrl.parse_args(flags.split())
+    assert (args.sparsity, args.kept_steps) == (sparsity, kept_steps)
 
 
 @every_variant
