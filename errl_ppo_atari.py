@@ -77,7 +77,7 @@ class Args:
     rating_passes: int = 4  # passes an iteration
     rating_games: int = 256  # games drawn for a pass: the paper's N
     rating_states: int = 8  # states drawn from each of them
-    rating_learning_rate: float = 3e-3  # AdamW's, for G
+    rating_learning_rate: float = 1e-3  # AdamW's, for G
     smoothness: float = 4.0  # weight of the penalty on G's change from one frame to the next
     sparsity: float = 6e-4  # weight of the penalty on each input that G uses
     rating_average: float = 0.9  # the actor follows a moving average of G, which decays by this each iteration
@@ -99,9 +99,7 @@ class Args:
 
 
 ALGORITHM = "errl"
-PIXEL_DEFAULTS = Args(
-    learning_rate=5e-4, num_minibatches=16, rating_learning_rate=1e-3, rating_states=4, kept_states=32
-)
+PIXEL_DEFAULTS = Args(learning_rate=5e-4, num_minibatches=16, rating_states=4, kept_states=32)
 METHOD_LIMITS = {
     "eta k_factor rating_learning_rate": (1e-6, 1000),
     "smoothness sparsity": (0, 1000),
@@ -111,7 +109,7 @@ METHOD_LIMITS = {
     "rating_states kept_states": (3, 10**4),
     "rating_games replay_games": (8, 10**5),
 }
-JUMP = 0.01  # a change in G much above this is cheap for its size
+JUMP = 0.03  # a change in G much above this is cheap for its size
 SURE = 0.2  # the mean of |2E - 1| from which G's penalties apply in full
 FIRST_RATING = 8  # games finished before the first rating pass
 

@@ -58,7 +58,7 @@ def test_the_rating_pass_follows_the_bradley_terry_gradient():
 
 
 def test_roughness_worked_and_lower_for_a_jump_than_for_a_drift():
-    assert errl.roughness(T([0.01, -0.03])).item() == approx(0.01 * (math.log(2) + math.log(4)) / 2)
+    assert errl.roughness(T([0.03, -0.09])).item() == approx(0.03 * (math.log(2) + math.log(4)) / 2)
     assert errl.roughness(T([0.3] + [0.0] * 99)) < errl.roughness(T([0.003] * 100)) / 3
 
 
