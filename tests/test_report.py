@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import errl_ppo_atari as errl
-from benchmark import curves, groups, report
+from benchmark import budget_figure, curves, groups, report
 from tools.intervals import interquartile_mean, mean_and_interval
 
 ROOT = Path(errl.__file__).parent
@@ -119,3 +119,25 @@ def test_no_runs_or_a_damaged_one_is_named():
 def test_the_committed_curves_open_and_are_finite():
     stored = curves.load([ROOT / "benchmark/results/curves"])
     assert all(np.isfinite(curve.points).all() for curve in stored) and groups.methods(stored)
+
+
+def test_the_budget_figure_joins_a_methods_budgets_in_order_and_keeps_other_settings_apart():
+    run(10, 1, label_budget=3000), run(20, 3, label_budget=3000)  # a run asks 1,000 questions for each unit of its seed
+    run(-5, 1, label_budget=900), run(21, 9), run(3, 4, eta=0.1), run(99, 5, steps=150_000)
+    found = groups.methods(curves.load([Path("runs")]))
+    lines = {
+        line.get_label(): line.get_xydata().tolist() for line in budget_figure.draw(found, "Pong-v5").axes[0].lines
+    }
+    assert lines == {"errl, 0.2M": [[1000, -5], [2000, 15], [9000, 21]], "errl eta=0.1, 0.2M": [[4000, 3]]}
+    with pytest.raises(errl.RunError, match="no finished run on Breakout-v5 asked a question"):
+        budget_figure.main([Path("runs")], "Breakout-v5")
+
+
+def test_the_budget_figure_counts_both_games_of_each_question_in_minutes():
+    folder = run(7, 1, label_budget=2)
+    (folder / "games.jsonl").write_text('{"game": 1, "length": 900}\n{"game": 2, "length": 1800}\n')
+    (folder / "labels.jsonl").write_text('{"a": 1, "b": 2}\n{"a": 2, "b": 1}\n')
+    figure = budget_figure.draw(groups.methods(curves.load([folder])), "Pong-v5")
+    assert figure.axes[1].lines[0].get_xydata().tolist() == [[6, 7]]  # 900 steps are a minute
+    budget_figure.main([folder], out=Path("new folder/budgets.png"))
+    assert Path("new folder/budgets.png").read_bytes().startswith(b"\x89PNG")
