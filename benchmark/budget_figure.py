@@ -37,7 +37,7 @@ def draw(found: list[Method], env_id: str) -> Figure:
             seeds = [np.array([(getattr(run, cost), run.points[-1][2]) for run in runs], float) for runs in budgets]
             means = np.array([points.mean(0) for points in seeds])
             (line,) = axes.plot(*means[means[:, 0].argsort()].T, "o-", label=name.replace("$", r"\$"))
-            axes.scatter(*np.concatenate(seeds).T, 10, line.get_color(), alpha=0.6)
+            axes.scatter(*np.concatenate(seeds).T, s=10, color=line.get_color(), alpha=0.6)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8, frameon=False)
     return figure
 
