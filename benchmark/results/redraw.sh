@@ -11,7 +11,7 @@ draw() {
 draw errl_pong "^Pong-v5 errl, 5M"
 draw errl_pong_pixels "^Pong-v5 errl obs=pixels"
 draw pbrl_pong "^Pong-v5 pbrl( hide-score)?, 5M"
-draw baselines_pong "^Pong-v5 (errl|(ppo|rrd) .*), [23]M"
+draw baselines_pong "^Pong-v5 (errl, 2M|(ppo|rrd) .*, [23]M)"
 draw figure2 "v5 (errl|pbrl segment-length=0|rrd method=least-squares|ppo reward=terminal .*), 2M"
 draw figure3 "^Pong-v5 errl( eta=.*)?, 2M"
 draw figure4 "^Pong-v5 errl( judge=[a-z-]*)?, 3M"
