@@ -80,6 +80,7 @@ class Args:
     rating_learning_rate: float = 1e-3  # AdamW's, for G
     smoothness: float = 4.0  # weight of the penalty on G's change from one frame to the next
     sparsity: float = 6e-4  # weight of the penalty on each input that G uses
+    linear_step: int | None = None  # at this step G's head gives way to a new, linear one
     rating_average: float = 0.9  # the actor follows a moving average of G, which decays by this each iteration
     replay_games: int = 512  # finished games kept
     kept_states: int = 128  # states kept of each
@@ -88,6 +89,7 @@ class Args:
     num_steps: int = 128  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
+    restart_step: int = 0  # at this step PPO starts afresh, on the reward learned so far; 0 is never
     gamma: float = 0.99  # the discount, in PPO and in equation 13
     gae_lambda: float = 0.95  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
@@ -105,6 +107,7 @@ METHOD_LIMITS = {
     "smoothness sparsity": (0, 1000),
     "rating_average": (0, 0.9999),
     "label_budget": (0, 10**5),
+    "linear_step": (0, 10**12),
     "rating_passes round_size": (1, 10**4),
     "rating_states kept_states": (3, 10**4),
     "rating_games replay_games": (8, 10**5),
@@ -121,6 +124,7 @@ LIMITS = METHOD_LIMITS | {
     "gae_lambda": (0, 1),
     "seed": (0, 2**63),
     "total_timesteps": (1, 10**12),
+    "restart_step": (0, 10**12),
     "max_episode_steps": (1, LONGEST),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
@@ -172,6 +176,8 @@ def checked(args: Args) -> Args:
         for name in names.split():
             if (value := getattr(args, name)) is not None and not low <= value <= high:
                 raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
+    if args.restart_step >= args.total_timesteps and not args.resume:
+        raise RunError(f"--restart-step must be below --total-timesteps, which is {args.total_timesteps}")
     games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
     env_id = args.env_id.removeprefix("ALE/")
     if env_id not in games:
@@ -184,6 +190,8 @@ def checked(args: Args) -> Args:
 
 
 def checked_method(args: Args) -> Args:
+    if (args.linear_step or 0) >= args.total_timesteps and not args.resume:
+        raise RunError(f"--linear-step must be below --total-timesteps, which is {args.total_timesteps}")
     return checked_labels(args)
 
 
@@ -431,11 +439,11 @@ class Agent(nn.Module):
 class EloCritic(nn.Module):
     """G, from a frame and its time in the game."""
 
-    def __init__(self, obs: str):
+    def __init__(self, obs: str, linear: bool = False):
         super().__init__()
         self.normalise = Normalise(128 + 1 if obs == "ram" else 84 * 84 + 1)
         self.trunk = nn.Identity() if obs == "ram" else nn.Sequential(nn.Unflatten(1, (1, 84, 84)), cnn(1, 16, 128))
-        self.head = mlp(128 + 1, 64, 64, 1, gain=0.01)
+        self.head = mlp(128 + 1, 1, gain=0.01) if linear else mlp(128 + 1, 64, 64, 1, gain=0.01)
 
     def inputs(self, states: np.ndarray) -> Tensor:
         frame, time = (tensor(states[name], self.normalise.mean) for name in ("frame", "time"))
@@ -598,10 +606,7 @@ class Rater:
     def __init__(self, args: Args, judge: Judge, envs: Atari, device: torch.device):
         self.args, self.judge, self.device, self.dtype = args, judge, device, envs.states.dtype
         self.luck: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(envs.num_actions + 1))
-        self.critic = EloCritic(args.obs).to(device)
-        self.average = copy.deepcopy(self.critic)
-        self.average.normalise = self.critic.normalise
-        self.optimizer = torch.optim.AdamW(self.critic.parameters(), args.rating_learning_rate, eps=1e-12, fused=True)
+        self.start(EloCritic(args.obs).to(device))
         self.kept = np.zeros((args.num_envs, args.kept_states), self.dtype)  # of the games in play
         self.replay: list[tuple[Game, np.ndarray]] = []
         self.waiting: list[tuple[Game, np.ndarray]] = []
@@ -609,6 +614,17 @@ class Rater:
         self.matches: list[tuple[np.ndarray, float, bytes]] = []  # two games' states, the verdict, the states packed
         self.held_out: deque[list[float]] = deque(maxlen=100)  # a pair's verdict; its gaps in rating, score and luck
         self.step = self.games = self.games_at_round = self.questions = self.decided = 0
+
+    def start(self, critic: EloCritic) -> None:
+        self.critic, self.average = critic, copy.deepcopy(critic)
+        self.average.normalise = critic.normalise
+        self.optimizer = torch.optim.AdamW(critic.parameters(), self.args.rating_learning_rate, eps=1e-12, fused=True)
+
+    def straighten(self) -> None:
+        """A linear G gives a point the same worth all through a game, whichever policy plays it."""
+        self.critic.head = EloCritic(self.args.obs, linear=True).head.to(self.device)
+        self.start(self.critic)
+        self.held_out.clear()  # they tested the old G, and a restarted actor has other habits
 
     def keep(self, rollout: Rollout, rng: np.random.Generator) -> Iterator[tuple[Game, np.ndarray]]:
         """Each game that finished, with its first state, its last, and a uniform sample of those between."""
@@ -738,6 +754,8 @@ class Rater:
         return self.args.smoothness * roughness(after - before) + self.args.sparsity * inputs_used
 
     def update(self, rollout: Rollout, rng: np.random.Generator) -> Metrics:
+        if self.args.linear_step is not None and self.step >= self.args.linear_step and len(self.critic.head) > 1:
+            self.straighten()
         progress, self.step = self.step / self.args.total_timesteps, self.step + rollout.after.size
         self.critic.normalise.update(self.critic.inputs(rollout.states[::7]))
         self.count_luck(rollout)
@@ -791,9 +809,12 @@ class Rater:
             "counts": (len(self.replay), self.step, self.games, self.games_at_round, self.questions, self.decided),
             "labels": (self.labels.asked, self.labels.borrowed),
             "held_out": list(self.held_out),
+            "linear": len(self.critic.head) == 1,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved.get("linear"):
+            self.straighten()
         for name in "critic", "average", "optimizer":
             getattr(self, name).load_state_dict(saved[name])
         in_replay, self.step, self.games, self.games_at_round, self.questions, self.decided = saved["counts"]
@@ -841,6 +862,17 @@ def ppo_loss(args: Args, agent: Agent, x: Tensor, action: Tensor, targets: Tenso
     entropy = -(logprobs.exp() * logprobs).sum(1).mean()
     parts = torch.stack([policy_loss, value_loss, entropy, (ratio - 1 - log_ratio).mean()])
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, parts.detach()
+
+
+def follow_schedule(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, step: int, num_actions: int) -> float:
+    """Set the learning rate. A restart, which sheds the habits that an early reward taught, begins its line again."""
+    start = args.restart_step if step >= args.restart_step else 0
+    if start and step - start < args.num_envs * args.num_steps:
+        agent.load_state_dict(dict(Agent(args.obs, num_actions).named_parameters()), strict=False)  # not the buffers
+        optimizer.state.clear()
+    rate = args.learning_rate * (1 - args.anneal_lr * (step - start) / (args.total_timesteps - start))
+    optimizer.param_groups[0]["lr"] = rate
+    return rate
 
 
 def ppo_update(
@@ -1238,8 +1270,7 @@ def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> 
     started, stream = time.monotonic() - run.seconds, rollouts(args, envs, agent)
     try:
         while run.step < args.total_timesteps and not stopping():
-            learning_rate = args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps)
-            optimizer.param_groups[0]["lr"] = learning_rate
+            learning_rate = follow_schedule(args, agent, optimizer, run.step, envs.num_actions)
             rollout = next(stream)
             run.log_games(rollout, time.monotonic() - started)
             metrics = learner.update(rollout, rng)

@@ -89,6 +89,7 @@ class Args:
     num_steps: int = 128  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
+    restart_step: int = 0  # at this step PPO starts afresh, on the reward learned so far; 0 is never
     gamma: float = 0.99  # PPO's discount
     gae_lambda: float = 0.95  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
@@ -123,6 +124,7 @@ LIMITS = METHOD_LIMITS | {
     "gae_lambda": (0, 1),
     "seed": (0, 2**63),
     "total_timesteps": (1, 10**12),
+    "restart_step": (0, 10**12),
     "max_episode_steps": (1, LONGEST),
     "num_envs num_steps num_minibatches update_epochs": (1, 10**4),
 }
@@ -174,6 +176,8 @@ def checked(args: Args) -> Args:
         for name in names.split():
             if (value := getattr(args, name)) is not None and not low <= value <= high:
                 raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
+    if args.restart_step >= args.total_timesteps and not args.resume:
+        raise RunError(f"--restart-step must be below --total-timesteps, which is {args.total_timesteps}")
     games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
     env_id = args.env_id.removeprefix("ALE/")
     if env_id not in games:
@@ -795,6 +799,17 @@ def ppo_loss(args: Args, agent: Agent, x: Tensor, action: Tensor, targets: Tenso
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, parts.detach()
 
 
+def follow_schedule(args: Args, agent: Agent, optimizer: torch.optim.Optimizer, step: int, num_actions: int) -> float:
+    """Set the learning rate. A restart, which sheds the habits that an early reward taught, begins its line again."""
+    start = args.restart_step if step >= args.restart_step else 0
+    if start and step - start < args.num_envs * args.num_steps:
+        agent.load_state_dict(dict(Agent(args.obs, num_actions).named_parameters()), strict=False)  # not the buffers
+        optimizer.state.clear()
+    rate = args.learning_rate * (1 - args.anneal_lr * (step - start) / (args.total_timesteps - start))
+    optimizer.param_groups[0]["lr"] = rate
+    return rate
+
+
 def ppo_update(
     args: Args, agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, rewards: Tensor
 ) -> Metrics:
@@ -1190,8 +1205,7 @@ def train(args: Args, stopping: Callable[[], object] = lambda: STOP.signals) -> 
     started, stream = time.monotonic() - run.seconds, rollouts(args, envs, agent)
     try:
         while run.step < args.total_timesteps and not stopping():
-            learning_rate = args.learning_rate * (1 - args.anneal_lr * run.step / args.total_timesteps)
-            optimizer.param_groups[0]["lr"] = learning_rate
+            learning_rate = follow_schedule(args, agent, optimizer, run.step, envs.num_actions)
             rollout = next(stream)
             run.log_games(rollout, time.monotonic() - started)
             metrics = learner.update(rollout, rng)
