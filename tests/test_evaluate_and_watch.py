@@ -45,9 +45,13 @@ def test_long_games_are_not_left_out(toy, monkeypatch):
     assert sorted((game.env_seed, game.resets) for game in games) == sorted((seed, 1) for seed in envs.seeds)
 
 
-@pytest.mark.parametrize("script", [errl, pbrl, rrd], ids=lambda script: script.ALGORITHM)
-def test_the_plot_rises_with_each_hit_and_falls_with_each_miss(toy, script):
-    script.train(toy(script, total_timesteps=8192, **({"smoothness": 0.1} if script is errl else {})))
+@pytest.mark.parametrize(
+    "script, changes",
+    [(errl, {"smoothness": 0.1}), (errl, {"smoothness": 0.1, "linear_step": 0}), (pbrl, {}), (rrd, {})],
+    ids=["errl", "linear", "pbrl", "rrd"],
+)
+def test_the_plot_rises_with_each_hit_and_falls_with_each_miss(toy, script, changes):
+    script.train(toy(script, total_timesteps=8192, **changes))
     run = runs.SavedRun(Path("run"))
     envs, _ = run.start(0, num_envs=8)
     changes, rewards = [], []

@@ -33,7 +33,8 @@ def belief(run: SavedRun, states: np.ndarray, num_actions: int) -> tuple[str, np
     """A name, and a value for each state: ERRL's G, a reward model's sum so far, or else PPO's value."""
     script, args, learner = run.script, run.args, run.checkpoint["learner"]
     if "average" in learner:
-        critic = run.restore(script.EloCritic(args.obs, learner.get("linear", False)), learner["average"])
+        critic = script.EloCritic(args.obs, linear=True) if learner.get("linear") else script.EloCritic(args.obs)
+        run.restore(critic, learner["average"])
         g = script.in_batches(critic, states).numpy()
         return "learned rating G", g - g[0]
 
