@@ -150,6 +150,6 @@ def test_the_sweeps_have_their_runs_and_share_those_that_are_the_same():
         runs = [shlex.split(line) for line in said.splitlines()[:-1]]
         folders[path.stem] = {words[-1] for words in runs}
         assert all((ROOT / words[2]).exists() for words in runs)
-    sizes = {"figure2": 48, "ceilings": 8, "figure3": 15, "figure4": 15, "hidden_score": 6, "budgets": 27}
+    sizes = {"figure2": 48, "ceilings": 8, "figure3": 15, "figure4": 15, "hidden_score": 6, "budgets": 30}
     assert {name: len(runs) for name, runs in folders.items()} == sizes
     assert len(folders["figure2"] & folders["figure3"] & folders["hidden_score"]) == 3

@@ -16,4 +16,4 @@ draw figure2 "v5 (errl|pbrl segment-length=0|rrd method=least-squares|ppo reward
 draw figure3 "^Pong-v5 errl( eta=.*)?, 2M"
 draw figure4 "^Pong-v5 errl( judge=[a-z-]*)?, 3M"
 draw hidden_score "^Pong-v5 errl( hide-score.*)?, 2M"
-python ../budget_figure.py curves --only "^(errl|pbrl)( judge=teach.*)?( label-budget=\d+)?, 5M(?! .version earlier)" --out budgets.png
+python ../budget_figure.py curves --only "^(errl|pbrl)( judge=teach.*)?( label-budget=\d+)?( linear-step.*)?, 5M(?! .version earlier)" --out budgets.png
