@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark import curves
 from benchmark.groups import Method, methods
-from errl_ppo_atari import RunError, blame
+from errl_ppo_atari import RunError, as_run_error
 from tools.runs import command
 
 PANELS = {"questions": "questions asked", "minutes_judged": "minutes of play in them"}
@@ -52,10 +52,10 @@ def main(paths: list[Path], /, env_id: str = "Pong-v5", out: Path = Path("runs/b
         only: keep the methods whose name in the report matches this regular expression
     """
     found = methods(curves.load(paths))
-    with blame("--only"):
+    with as_run_error("--only"):
         found = [method for method in found if re.search(only, method.name)]
     figure = draw(found, env_id)
-    with blame(f"cannot write {out}"):
+    with as_run_error(f"cannot write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=100)
     print(f"wrote {out}")

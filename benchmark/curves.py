@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from errl_ppo_atari import RunError, blame, write
+from errl_ppo_atari import FORMAT_VERSION, RunError, as_run_error, write
 
 POINTS = 100
 WINDOW = 100  # games
@@ -27,7 +27,7 @@ class Curve:
     minutes_judged: float | None  # of play, in the questions that labels.jsonl holds
     points: list[list[float]]  # step, seconds, and the mean score and length of the last 100 games
     evaluation: dict[str, Any] | None  # the latest of the last checkpoint
-    format_version: int = 1
+    format_version: int = 1  # the run's
 
     @property
     def finished(self) -> bool:
@@ -68,7 +68,8 @@ def from_folder(run: Path) -> Curve:
     evaluations = [e for e in map(json.loads, whole_lines(run / "evaluations.jsonl")) if e["step"] == steps]
     curve = [point for point in points(run, args["total_timesteps"]) if point[0] <= steps]
     made_by = config["id"], config["algorithm"], config["script"], config["hashes"]
-    return Curve(*made_by, args, steps, questions, minutes_judged(run), curve, [None, *evaluations][-1])
+    evaluation = evaluations[-1] if evaluations else None
+    return Curve(*made_by, args, steps, questions, minutes_judged(run), curve, evaluation, config["format_version"])
 
 
 def load(paths: list[Path]) -> list[Curve]:
@@ -78,8 +79,9 @@ def load(paths: list[Path]) -> list[Curve]:
         found = [path] if path.is_file() else sorted([*path.rglob("config.json"), *path.rglob("*.curve.json")])
         before = len(curves)
         for file in found:
-            with blame(f"cannot read {file.parent if file.name == 'config.json' else file}"):
-                if (record := json.loads(file.read_bytes())).get("format_version", 1) > 1:
+            with as_run_error(f"cannot read {file.parent if file.name == 'config.json' else file}"):
+                record = json.loads(file.read_bytes())
+                if record.get("format_version", 1) > FORMAT_VERSION:
                     raise ValueError("a later release wrote it")
                 if file.name != "config.json":
                     curves.append(Curve(**record))
@@ -93,4 +95,4 @@ def load(paths: list[Path]) -> list[Curve]:
 def store(curve: Curve, folder: Path) -> None:
     name = f"{curve.args['env_id']}__{curve.algorithm}__{curve.args['seed']}__{curve.id[:8]}.curve.json"
     fields = ",\n".join(f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in asdict(curve).items())
-    write(folder / name, f"{{{fields}}}\n".encode())
+    write(folder / name, f"{{{fields}}}\n")

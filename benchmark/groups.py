@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmark.curves import Curve
 from errl_ppo_atari import PAPER_JUDGES
+from preference_rl import migrate
 from tools.runs import SCRIPTS, load_script
 
 
@@ -26,19 +27,28 @@ def settings(curve: Curve) -> dict[str, Any]:
     return args
 
 
+def defaults_of(curve: Curve) -> dict[str, Any]:
+    """The script's, with those that the run's own settings bring."""
+    args = load_script(SCRIPTS[curve.algorithm]).Args
+    defaults = asdict(args())
+    for (name, value), preset in args.presets.items():
+        if curve.args.get(name) == value:
+            defaults |= preset
+    if curve.format_version == 1:
+        defaults |= migrate.defaults(curve.algorithm, curve.args["obs"])
+    return {name: value for name, value in defaults.items() if name not in ("method", "reward")}  # always worth saying
+
+
 def description(curve: Curve) -> str:
-    """The script, the flags that are not its defaults, and the length."""
+    """The script, the flags that are not its defaults, the length, and the format if it is an older one."""
     defaults, name = {}, curve.script
     if curve.algorithm in SCRIPTS:
-        script = load_script(SCRIPTS[curve.algorithm])
-        defaults = asdict(script.PIXEL_DEFAULTS if curve.args["obs"] == "pixels" else script.Args())
-        if curve.args.get("segment_length") == 0 and curve.args["obs"] == "ram":
-            defaults = asdict(script.GAME_DEFAULTS)
-        defaults = {k: v for k, v in defaults.items() if k not in ("method", "reward")}  # these are always worth saying
+        defaults = defaults_of(curve) | {"labels_from": []}
         name = curve.algorithm if name == SCRIPTS[curve.algorithm].name else name
     changed = {k: v for k, v in settings(curve).items() if v != defaults.get(k) and k != "total_timesteps"}
     flags = [key.replace("_", "-") + ("" if value is True else f"={value}") for key, value in changed.items()]
-    return f"{' '.join([name, *flags])}, {curve.args['total_timesteps'] / 1e6:g}M"
+    older = ", format 1" if curve.format_version == 1 else ""
+    return f"{' '.join([name, *flags])}, {curve.args['total_timesteps'] / 1e6:g}M{older}"
 
 
 def methods(curves: list[Curve]) -> list[Method]:

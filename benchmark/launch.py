@@ -36,7 +36,7 @@ class Args:
     commands: list[str]  # each is split into words as a shell would, and run without one
     env_ids: list[str] = field(default_factory=lambda: ["Pong-v5"])  # the games
     seeds: list[int] = field(default_factory=lambda: [1, 2, 3])  # the seeds
-    total_timesteps: int = 5_000_000  # the length of each run
+    total_timesteps: int = 2_000_000  # the length of each run
     out: Path = Path("runs/sweeps")  # where the run folders go; sweeps that share it share their runs
     workers: int = 2  # runs at a time on this machine
     cores: int = 0  # for each run; 0 shares out this machine's, or asks Slurm for 2

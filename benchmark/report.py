@@ -20,7 +20,7 @@ from matplotlib.lines import Line2D
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmark import curves
 from benchmark.groups import Method, description, methods
-from errl_ppo_atari import RunError, blame, write
+from errl_ppo_atari import RunError, as_run_error, write
 from tools.intervals import interquartile_mean, mean_and_interval, protocol
 from tools.runs import command
 
@@ -175,24 +175,24 @@ def main(
     if track and not wandb_entity:
         raise RunError("--track needs --wandb-entity")
     loaded = curves.load(paths)
-    with blame("--only"):
+    with as_run_error("--only"):
         loaded = [curve for curve in loaded if re.search(only, f"{curve.args['env_id']} {description(curve)}")]
     if not loaded:
         raise RunError("no runs: give their folders, and check --only")
     print(text := summary(found := methods(loaded), fresh))
     page, figure = (out.with_name(out.name + ending) for ending in (".md", ".png"))
-    with blame(f"cannot write {figure}"):
+    with as_run_error(f"cannot write {figure}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         draw(found, figure)
-    write(page, f"![Learning curves]({quote(figure.name)})\n\n{text}".encode())
+    write(page, f"![Learning curves]({quote(figure.name)})\n\n{text}")
     print(f"wrote {page} and {figure}")
     if store:
-        with blame(f"cannot write {store}"):
+        with as_run_error(f"cannot write {store}"):
             store.mkdir(parents=True, exist_ok=True)
         for curve in loaded:
             curves.store(curve, store)
     if track:
-        with blame("cannot publish the W&B report"):
+        with as_run_error("cannot publish the W&B report"):
             print(wandb_report(found, text, wandb_project_name, wandb_entity).save().url)
 
 

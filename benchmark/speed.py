@@ -29,6 +29,12 @@ from errl_ppo_atari import RunError
 from tools.runs import SCRIPTS, command, load_script
 
 STAGES = "emulating", "acting", "rating", "updating"
+RATING = {
+    "errl": ["Rater.add_games", "Rater.ask_round", "Rater.rating_pass", "Rater.rewards"],
+    "pbrl": ["RewardLearner.segments", "RewardLearner.ask", "RewardLearner.update", "RewardLearner.rewards"],
+    "rrd": ["Decomposer.add_games", "Decomposer.fit", "Decomposer.rewards"],
+    "ppo": [],
+}
 
 
 class Turns:
@@ -68,16 +74,16 @@ class Turns:
 
 
 def emulate(script: Any, args: Any, turns: Turns) -> None:
-    pool, rng = script.make_pool(args, list(range(args.num_envs))), np.random.default_rng(0)
-    pool.reset()
+    pool = script.make_pool(args, list(range(args.num_envs)))
+    rng, ids = np.random.default_rng(0), np.arange(args.num_envs)
+    pool.reset(ids)
     step, turns.warm = turns.timed("emulating", pool.step), True
     while not turns(args.num_envs * args.num_steps):
-        frames = args.num_steps * (4 if args.sticky_actions else 1)
-        for actions in rng.integers(pool.action_space.n, size=(frames, args.num_envs), dtype=np.int32):
-            step(actions)
+        for actions in rng.integers(pool.action_space.n, size=(args.num_steps, args.num_envs), dtype=np.int32):
+            step(actions, ids)
 
 
-def train(script: Any, args: Any, turns: Turns) -> None:
+def train(module: Any, script: Any, args: Any, turns: Turns) -> None:
     make_pool = script.make_pool
 
     def timed_pool(*arguments: Any) -> SimpleNamespace:
@@ -87,19 +93,24 @@ def train(script: Any, args: Any, turns: Turns) -> None:
 
     script.make_pool, script.play = timed_pool, turns.timed("playing", script.play)
     script.ppo_update = turns.timed("updating", script.ppo_update)
-    (learner,) = (value for value in vars(script).values() if isinstance(value, type) and hasattr(value, "waits_for"))
-    for name in "update", "rewards":
-        setattr(learner, name, turns.timed("rating", getattr(learner, name)))
-    script.train(args, lambda: turns(args.num_envs * args.num_steps))
+    for name in RATING[args.algorithm]:
+        owner, method = name.split(".")
+        learner = getattr(module, owner)
+        setattr(learner, method, turns.timed("rating", getattr(learner, method)))
+    module.train(args, lambda: turns(args.num_envs * args.num_steps))
 
 
 def subject(name: str, flags: list[str], iterations: int, pipe: Connection) -> None:
-    script = load_script(SCRIPTS.get(name, SCRIPTS["ppo"]))
+    module: Any = load_script(SCRIPTS.get(name, SCRIPTS["ppo"]))
+    script = getattr(module, "shared", module)  # a baseline imports its games and PPO
     with tempfile.TemporaryDirectory() as folder:
         try:
-            args = script.checked(script.parse_args([*flags, "--run-dir", folder]))
-            sys.stderr = open(os.devnull, "w")  # the progress bar
-            (emulate if name == "emulator" else train)(script, args, Turns(pipe, iterations))
+            args = script.parse_args([*flags, "--run-dir", folder], module.Args)
+            sys.stdout = sys.stderr = open(os.devnull, "w")  # the progress bar, and what was learned
+            if name == "emulator":
+                emulate(script, args, Turns(pipe, iterations))
+            else:
+                train(module, script, args, Turns(pipe, iterations))
         except script.RunError as error:
             pipe.send(str(error))
 

@@ -65,7 +65,7 @@ def main(
     print(f"mean length {np.mean(lengths):.0f} steps; {sum(game.cut for game in played)} games were cut")
     print(protocol(f"{games} fresh games", **rules) + " Sudden death ends a game." * (run.args.judge == "sudden-death"))
     record = {"format_version": 1, "step": step, "seed": seed, **rules, "scores": scores, "lengths": lengths}
-    write(run_dir / "evaluations.jsonl", json.dumps(record).encode() + b"\n", append=True)
+    write(run_dir / "evaluations.jsonl", json.dumps(record) + "\n", "ab")
 
 
 if __name__ == "__main__":

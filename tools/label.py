@@ -25,7 +25,10 @@ from tqdm import tqdm
 from werkzeug.serving import make_server
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from errl_ppo_atari import Game, Labels, Replayer, blame, read_lines, write
+import errl_ppo_atari as errl
+from errl_ppo_atari import Game, as_run_error, write
+from preference_rl.label_files import game_key, read_lines
+from preference_rl.replay import Replayer
 from tools.video import STEPS_A_SECOND, encode
 
 UNDO_SECONDS = 3
@@ -49,7 +52,7 @@ class Film(threading.Thread):
         self.chunks.append(bytes(data))
 
     def screens(self) -> Iterator[np.ndarray]:
-        for t, envs in enumerate(Replayer(self.args).play(self.game)):
+        for t, envs in enumerate(Replayer(errl, self.args).play(self.game)):
             if not self.wanted:
                 return
             yield (screen := envs.pool.render()[0])
@@ -87,7 +90,7 @@ class Person:
         self.films: list[Film] = []
         self.left, self.left_in_round = args.label_budget - max(self.numbers("labels"), default=0), 0
         port = os.environ.get("LABEL_PORT", "8765")
-        with blame(f"the page cannot use port {port}; set LABEL_PORT to another"):
+        with as_run_error(f"the page cannot use port {port}; set LABEL_PORT to another"):
             listener = socket.create_server(("127.0.0.1", int(port)))
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         server = make_server("127.0.0.1", 0, make_app(self), threaded=True, fd=listener.fileno())
@@ -97,10 +100,10 @@ class Person:
 
     def numbers(self, name: str) -> list[int]:
         path = self.dir / f"{name}.jsonl"
-        return list(read_lines(path, "question", lambda *_: None)) if path.exists() else []
+        return list(read_lines(errl, path, "question", lambda *_: None)) if path.exists() else []
 
     def hold(self, answer: str) -> None:
-        write(self.dir / "held.json", json.dumps({self.question: answer}).encode())
+        write(self.dir / "held.json", json.dumps({self.question: answer}))
         self.answer, self.deadline = answer, time.monotonic() + UNDO_SECONDS
 
     def show(self, a: Game, b: Game) -> None:
@@ -108,7 +111,7 @@ class Person:
         self.left = self.args.label_budget - asked
         self.left_in_round = min(self.left, sum(number > asked for number in self.numbers("pending")))
         self.films = [Film(self.args, game) for game in (a, b)]
-        self.question = hashlib.sha256(repr((asked, Labels.key(a), Labels.key(b))).encode()).hexdigest()[:16]
+        self.question = hashlib.sha256(repr((asked, game_key(a), game_key(b))).encode()).hexdigest()[:16]
         held = json.loads((self.dir / "held.json").read_bytes()) if (self.dir / "held.json").exists() else {}
         self.hold(held.get(self.question, ""))
         tqdm.write(f"waiting for your answer to question {asked + 1} at {self.address}; Ctrl-C saves", sys.stderr)

@@ -8,17 +8,18 @@ are in units of standing: the share of the latest games shown that a game beats 
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from errl_ppo_atari import JUDGES, Game, Judge, judge_name
+from errl_ppo_atari import PAPER_JUDGES, Game, load_judge
 
 
 @dataclass
 class Teacher:
-    rule: Judge | None = None  # the true preference; by default the paper's for the game
+    rule: Callable | None = None  # the true preference; by default the paper's for the game
     beta: float = math.inf  # a wins with probability sigmoid(beta * the gap in standing)
     mistake: float = 0  # the chance that an answer is flipped
     skip: float = 0  # no answer if both standings are below this
@@ -26,7 +27,7 @@ class Teacher:
     memory: float = 1  # the weight of a game's first reward, where its last has 1
 
     def prepare(self, args: Any) -> None:
-        self.truth = self.rule or JUDGES[judge_name(replace(args, judge="auto"))]
+        self.truth = self.rule or load_judge(replace(args, judge=PAPER_JUDGES.get(args.env_id, "score")))
         self.rng = np.random.default_rng([args.seed, 1, 1])
         self.shown: deque[Game] = deque(maxlen=100)
         self.asked = self.differed = 0

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from errl_ppo_atari import Args, Game, Replayer, RunError, blame, read_games, write
+from errl_ppo_atari import RunError, as_run_error, write
+from preference_rl.label_files import read_games
+from preference_rl.replay import Replayer
 from tools.evaluate import fresh_games
 from tools.runs import SavedRun, command
 from tools.video import STEPS_A_SECOND, encode
@@ -25,35 +28,32 @@ from tools.video import STEPS_A_SECOND, encode
 LONGEST_GIF = 1500  # frames; a GIF is built in memory
 
 
-def replayer(run: SavedRun) -> Replayer:
-    return Replayer(Args(obs=run.args.obs, hide_score=run.args.hide_score))
+@torch.no_grad()
+def belief(run: SavedRun, game: Any, states: np.ndarray, num_actions: int) -> tuple[str, np.ndarray]:
+    """A name, and a value for each state: ERRL's rating or a model's reward so far, the paper's G, or PPO's value."""
+    script, args = run.script, run.args
+    chunks = np.array_split(np.arange(game.length), game.length // 256 + 1)
 
+    def stacks(times: np.ndarray) -> np.ndarray:
+        return states[(times[:, None] + np.arange(1 - args.stacked_frames, 1)).clip(0)]
 
-def belief(run: SavedRun, states: np.ndarray, num_actions: int) -> tuple[str, np.ndarray]:
-    """A name, and a value for each state: ERRL's G, a reward model's sum so far, or else PPO's value."""
-    script, args, learner = run.script, run.args, run.checkpoint["learner"]
-    if "average" in learner:
-        critic = script.EloCritic(args.obs, linear=True) if learner.get("linear") else script.EloCritic(args.obs)
-        run.restore(critic, learner["average"])
-        g = script.in_batches(critic, states).numpy()
-        return "learned rating G", g - g[0]
-
-    def stacked(times: np.ndarray, depth: int) -> np.ndarray:
-        return states["frame"][(times[:, None] + np.arange(1 - depth, 1)).clip(0)]
-
-    if "model" in learner:
-        model = run.restore(script.RewardModel(args, num_actions, getattr(args, "ensemble_size", 1)), learner["model"])
-
-        def reward(times: np.ndarray) -> Any:
-            return model({"frames": stacked(times, 2), "action": states["action"][times]}).mean(1)
-
-        r = script.in_batches(reward, np.arange(1, len(states))).numpy()
+    if "critic" in run.checkpoint:
+        kind = script.TallyCritic if args.rating == "tally" else script.DeepCritic
+        critic = run.restore(kind(args, num_actions), run.checkpoint["critic"])
+        steps = [(script.cells(stacks(t)), game.actions[t], script.cells(states[t + 1])) for t in chunks]
+        ratings = torch.cat([critic.step_ratings(*step) for step in steps]).tolist()
+        if args.rating == "tally":
+            return "learned rating so far", np.cumsum([0, *ratings])
+        return "learned G", np.array([*ratings, ratings[-1]])
+    if "model" in run.checkpoint:
+        model = script.RewardModel(args, num_actions, getattr(args, "ensemble_size", 1))
+        run.restore(model, run.checkpoint["model"])
+        r = torch.cat([model(model.steps(stacks(t + 1), game.actions[t])) for t in chunks]).mean(1).numpy()
         level = np.median(r) if getattr(args, "segment_length", 0) else 0  # clips leave it open
         return "learned reward so far", np.cumsum([0, *(r - level)])
-    agent = run.restore(script.Agent(args.obs, num_actions), run.checkpoint["agent"])
-    depth = 2 if args.obs == "ram" else 4
-    value = script.in_batches(lambda times: agent(agent.inputs(stacked(times, depth)))[:, -1], np.arange(len(states)))
-    return "PPO's value", value.numpy()
+    agent = run.restore(script.Agent(args, num_actions), run.checkpoint["agent"])
+    values = [agent(agent.inputs(stacks(t)))[1] for t in [*chunks, np.array([game.length])]]
+    return "PPO's value", torch.cat(values).numpy()
 
 
 def frames(screens: Iterator[np.ndarray], name: str, values: np.ndarray, times: range) -> Iterator[np.ndarray]:
@@ -71,10 +71,11 @@ def frames(screens: Iterator[np.ndarray], name: str, values: np.ndarray, times: 
         yield np.concatenate([screen.repeat(2, 0).repeat(2, 1), marked])
 
 
-def chosen_game(run: SavedRun, number: int | None, envs: Any, agent: Any) -> tuple[str, Game]:
+def chosen_game(run: SavedRun, number: int | None, envs: Any, agent: Any) -> tuple[str, Any]:
     if number is None:
         return "the new game", fresh_games(run.script, envs, agent, 1)[0]
-    games = read_games(run.dir / "games.jsonl", run.args.env_id, envs.num_actions)
+    with as_run_error("cannot film it"):
+        games = read_games(run.script, run.dir / "games.jsonl", run.args.env_id, envs.num_actions)
     if number not in games:
         raise RunError(f"{run.dir / 'games.jsonl'} has no game {number}; its last is {max(games, default=0)}")
     return games[number]
@@ -114,10 +115,12 @@ def main(
     times = range(start, min(start + (steps or shown.length), shown.length) + 1, speed)
     if start >= shown.length or kind == "gif" and len(times) > LONGEST_GIF:
         raise RunError(f"the game has {shown.length} steps: --start must lie in it, and a GIF holds {LONGEST_GIF}")
-    name, values = belief(run, replayer(run).rebuild(place, shown)[1], envs.num_actions)
-    screens = (now.pool.render()[0] for now in replayer(run).play(shown))
+    with as_run_error("cannot film it"):
+        _, states = Replayer(run.script, run.args).rebuild(place, shown)
+    name, values = belief(run, shown, states, envs.num_actions)
+    screens = (now.pool.render()[0] for now in Replayer(run.script, run.args).play(shown))
     film, buffer = frames(screens, name, values, times), BytesIO()
-    with blame(f"cannot make {out}"):
+    with as_run_error(f"cannot make {out}"):
         if kind == "gif":
             first, *rest = (Image.fromarray(frame).quantize(64) for frame in film)
             first.save(
