@@ -7,7 +7,6 @@
 3. Rate both games up to one moment (equation 12), and take the expected result E from Elo's curve (equation 10).
 4. Move each step's rating by its share of K(S - E) (equation 14).
 5. Train the actor with PPO on the steps' ratings.
-
 Equations are those of "ELO-Rated Sequence Rewards". The tally is ours and --paper is the paper's: see docs/errl.md.
 """
 
@@ -44,6 +43,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
+PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)  # the defaults from pixels
+
 
 @dataclass(init=False)
 class RunArgs:
@@ -78,19 +79,15 @@ class RunArgs:
     vf_coef: float = 0.5  # weight of the baseline's loss
     input_coef: float = 3e-4  # weight of the penalty on each input that the agent reads
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
-
-    judge_hash = None  # of its file, if it has one
+    judge_hash = None  # not a setting: the SHA-256 of the judge's file, if it has one
 
     def __init__(self: Any, **given: Any):
         for name in given.keys() - asdict(self):
             raise TypeError(f"there is no setting {name}")
         vars(self).update(given)
-        for (name, value), defaults in self.presets.items():
+        for (name, value), defaults in 2 * [*self.presets.items()]:  # twice, as one may bring another
             if getattr(self, name) == value:
                 vars(self).update(defaults | given)
-
-
-PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)
 
 
 @dataclass(init=False)
@@ -105,7 +102,7 @@ class Args(RunArgs):
     rating: Literal["tally", "game"] = "tally"  # rate a tally of events so far, or whole games by a deep G(s, a)
     eta: float = 0.01  # Elo's temperature, per step of the mean game
     k_factor: float = 0.04  # K as a fraction of the temperature
-    sparsity: float = 0.05  # weight of the penalty on the tally's weights
+    sparsity: float = 0.02  # weight of the penalty on the tally's weights
     rating_passes: int = 8  # passes an iteration
     rating_games: int = 512  # games drawn for a pass: the paper's N
     rating_learning_rate: float = 1.3e-4  # Adam's, for the critic
@@ -114,8 +111,20 @@ class Args(RunArgs):
     algorithm = "errl"
     presets = {  # a setting that brings other defaults with it
         ("obs", "pixels"): PIXELS,
-        ("paper", True): dict(rating="game", num_envs=60, learning_rate=1e-4, anneal_lr=False, input_coef=0.0),
-        ("rating", "game"): dict(stacked_frames=4, rating_passes=1, rating_games=16, replay_games=64),
+        ("rating", "game"): dict(
+            stacked_frames=4, rating_passes=1, rating_games=16, replay_games=64, rating_learning_rate=1e-3
+        ),
+        ("paper", True): dict(
+            rating="game",
+            num_envs=60,
+            learning_rate=1e-4,
+            rating_learning_rate=1e-4,
+            anneal_lr=False,
+            layer_norm=False,
+            input_coef=0.0,
+            gae_lambda=0.95,
+            ent_coef=0.01,
+        ),
     }
     limits = {
         "eta k_factor rating_learning_rate": (1e-6, 1000),
@@ -146,15 +155,17 @@ def elo_loss(g: Tensor, surprise: Tensor, length: Tensor, k: Tensor) -> Tensor:
     return (length * error**2 / 2).mean()
 
 
+ROUND_GAMES = 16  # games that are paired off together
+ROUND_QUESTIONS = 48  # without a budget; under one, the journal sets the pace
+REWARD_SCALE = 0.15  # about the root mean square of Pong's true reward
 MOMENT = 64  # steps between the tallies that a game keeps
 CELLS = {"ram": ("RAM byte", 128), "pixels": ("screen tile", 196)}
-CHANGES = "falls by over 16|falls by 2 to 16|falls by 1|rises by 1|rises by 2 to 16|rises by over 16".split("|")
-STATES = "holds still|is 0 to 63|is 64 to 127|is 128 to 191|is 192 to 255".split("|")
+CHANGES = "falls by over 16", "falls by 2 to 16", "falls by 1", "rises by 1", "rises by 2 to 16", "rises by over 16"
+STATES = "holds still", "is 0 to 63", "is 64 to 127", "is 128 to 191", "is 192 to 255"
 CHANGE_EVENT = np.repeat([6, 3, 4, 5, 0, 1, 2], [1, 1, 15, 111, 112, 15, 1])  # for each difference, modulo 256
 
 
-def cells(frames: NDArray) -> NDArray:
-    """What a critic sees of each frame: the bytes of RAM, or the brightness of the screen's 14 x 14 tiles."""
+def cells(frames: NDArray) -> NDArray:  # what a critic sees: the bytes of RAM, or the brightness of 14 x 14 tiles
     if frames.shape[-1] != 84:
         return frames
     tiles = frames.reshape(-1, 14, 6, 14, 6).sum(2).sum(3) // 36
@@ -176,25 +187,23 @@ class TallyCritic(nn.Module):  # ours: a weight for each event
         return self.stakes * self.costs[0] / self.costs
 
     def events(self, before: NDArray, actions: NDArray, after: NDArray) -> NDArray:
-        """For each step, the numbers of its events: time, the action, and each cell's change and quarter."""
         changes = self.first_event + CHANGE_EVENT[after - before]
         quarters = self.first_event + 7 + after // 64
-        return np.c_[0 * actions, 1 + actions, changes, quarters]
+        return np.c_[0 * actions, 1 + actions, changes, quarters]  # for each step, its events' places in `names`
 
-    def record(self, states: NDArray, actions: NDArray) -> Tensor:
-        """What a game keeps: its tally at every 64th step, and at its end."""
+    def record(self, states: NDArray, actions: NDArray) -> Tensor:  # a game's tally at every 64th step, and at its end
         events = self.events(states[:-1], actions, states[1:])
         parts = np.split(events, range(MOMENT, len(events), MOMENT))
         counts = [np.bincount(part.flat, minlength=len(self.names)) for part in parts]
-        tallies = np.cumsum(counts, 0, np.min_scalar_type(~len(events)))
-        self.costs += self.costs.new_tensor(np.bincount(self.kinds, tallies[-1])[self.kinds] + 2)
+        tallies = np.cumsum(counts, 0, np.min_scalar_type(~len(events)))  # the smallest type that holds them
+        self.costs[:] += self.costs.new_tensor(np.bincount(self.kinds, tallies[-1])[self.kinds] + 2)
         return torch.from_numpy(tallies)
 
     def forward(self, records: list, moments: NDArray) -> tuple:
-        rows = moments // MOMENT  # a game that is over stays at its last tally, and its idle steps count
+        rows = (moments - 1) // MOMENT  # a game that is over stays at its last tally, and its idle steps count
         tallies = [record[min(row, len(record) - 1)] for record, row in zip(records, rows, strict=True)]
         rating = tally_rating(torch.stack(tallies).to(self.stakes), self.weights())
-        length = rating.new_tensor((rows + 1) * MOMENT)
+        length = rating.new_tensor(moments)
         return rating, rating / length, length
 
     def step_ratings(self, before: NDArray, actions: NDArray, after: NDArray) -> Tensor:
@@ -209,9 +218,12 @@ class DeepCritic(nn.Module):  # the paper's: G(s, a) on stacked frames, over who
     def __init__(self, args: Args, num_actions: int):
         super().__init__()
         self.args = args
-        self.g = mlp(args.stacked_frames * CELLS[args.obs][1], 128, 128, num_actions, gain=0.01)
+        _, width = CELLS[args.obs]
+        self.normalise = Normalise(width)
+        self.g = mlp(args.stacked_frames * width, 128, 128, num_actions, gain=0.01)
 
     def record(self, states: NDArray, actions: NDArray) -> Tensor:
+        self.normalise.update(self.normalise.mean.new_tensor(states))
         return torch.from_numpy(np.c_[states[:-1], actions.astype("u1")])
 
     def forward(self, records: list, moments: NDArray) -> tuple:
@@ -223,13 +235,8 @@ class DeepCritic(nn.Module):  # the paper's: G(s, a) on stacked frames, over who
         return torch.stack(rated).unbind(1)
 
     def step_ratings(self, stacks: NDArray, actions: NDArray, *_: NDArray) -> Tensor:
-        x = next(self.parameters()).new_tensor(stacks).flatten(1) / 128 - 1
+        x = self.normalise(self.normalise.mean.new_tensor(stacks)).flatten(1)
         return self.g(x)[range(len(x)), actions.tolist()]
-
-
-ROUND_GAMES = 16  # games that are paired off together
-ROUND_QUESTIONS = 48  # without a budget; under one, the journal sets the pace
-REWARD_SCALE = 0.15  # about the root mean square of Pong's true reward
 
 
 class Rater:  # asks the judge about finished games, keeps the verdicts, and fits the critic to them
@@ -238,14 +245,14 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         self.judge = judge
         self.rng = run.rng
         self.tally = args.rating == "tally"
-        self.critic = (TallyCritic if self.tally else DeepCritic)(args, run.envs.num_actions).to(run.device)
+        kind = TallyCritic if self.tally else DeepCritic
+        self.critic: Any = kind(args, run.envs.num_actions).to(run.device)
         self.optimizer = torch.optim.Adam(self.critic.parameters(), args.rating_learning_rate, (0.9, 0.99), 1e-12)
-        self.in_play: dict = {}  # the states so far
-        self.replay: deque = deque(maxlen=ROUND_GAMES if self.tally else args.replay_games)
+        self.in_play: dict = {}  # the states of each game so far
+        self.replay: deque = deque(maxlen=128)  # the newest games
         self.new_games = 0
-        # A checkpoint holds these two. `answers` are the journal's matches, and `free` are those without a budget.
-        self.parts = {"critic": self.critic, "critic_optimizer": self.optimizer}
-        self.kept = SimpleNamespace(answers=[], free=[], held_out=[], questions=0)
+        self.parts = {"critic": self.critic, "critic_optimizer": self.optimizer}  # these and `kept` are checkpointed
+        self.kept = SimpleNamespace(answers=[], free=[], held_out=[], questions=0)  # `free`: matches without a budget
         self.journal: Any = None
         if args.label_budget is not None or args.labels_from:
             self.journal = package("journal").Journal(globals(), args, judge, self.kept, self.entry)
@@ -261,12 +268,14 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
                 self.replay.append(self.entry(game, np.vstack(self.in_play.pop(env))))
                 self.new_games += 1
 
-    def shuffled_pairs(self, count: int) -> list:
-        """Games stand in a random ring. Each meets the next, then the next but one, and so on."""
+    def shuffled_pairs(self, count: int) -> list:  # in a ring, each game meets the next, then the next but one, ...
         if self.new_games < ROUND_GAMES:
             return []
         self.new_games = 0
-        ring = self.rng.choice(self.replay, ROUND_GAMES, replace=False)
+        games = list(self.replay)
+        ring = self.rng.choice(games[-ROUND_GAMES:] if self.tally else games, ROUND_GAMES, replace=False)
+        if self.tally and len(games) >= 2 * ROUND_GAMES:  # earlier games show up an actor that has got worse
+            ring[::4] = self.rng.choice(games[:-ROUND_GAMES], ROUND_GAMES // 4, replace=False)
         return [(ring[i % ROUND_GAMES], ring[(i + 1 + i // ROUND_GAMES) % ROUND_GAMES]) for i in range(count)]
 
     def keep(self, matches: list, verdicts: Iterable) -> None:
@@ -276,10 +285,10 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
                 matches.append((a.record, b.record, result, length))
             if result in (0, 1):
                 ratings, _, _ = self.critic([a.record, b.record], np.full(2, length))
-                self.kept.held_out = [*self.kept.held_out[-99:], ratings.argmin().item() == result]
+                self.kept.held_out.append(ratings.argmin().item() == result)  # the critic has not trained on it yet
+                del self.kept.held_out[:-100]
 
-    def ask_round(self, progress: float) -> list:
-        """Asks what is due, and returns every match that is kept."""
+    def ask_round(self, progress: float) -> list:  # asks what is due, and returns every match that is kept
         kept = self.kept
         if self.journal:
             self.keep(kept.answers, self.journal.ask_round(progress, self.shuffled_pairs))
@@ -294,7 +303,8 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
     def rating_pass(self, matches: list) -> dict:
         drawn = [matches[i] for i in self.rng.choice(len(matches), self.args.rating_games // 2)]
         ours, theirs, results, lengths = zip(*drawn, strict=True)
-        moments = (lengths * self.rng.random(len(drawn)) ** 0.5).astype(int)  # late ones, to offset the 1 / length
+        times = self.rng.power(2, len(drawn)) * lengths  # late ones are likelier, which offsets the 1 / length
+        moments = np.minimum(lengths, (times // MOMENT + 1) * MOMENT).astype(int)
         rating, g, length = self.critic(ours, moments)  # equation 12, or 13
         rival, rival_g, rival_length = self.critic(theirs, moments)
         temperature = self.args.eta * (length + rival_length).mean() / 2
@@ -302,7 +312,7 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         k = self.args.k_factor * temperature
         loss = elo_loss(g, surprise, length, k) + elo_loss(rival_g, -surprise, rival_length, k)  # equation 14
         if self.tally:  # many weights fit the verdicts: prefer few, on events of a rare kind
-            loss += k * self.args.sparsity / len(matches) ** 0.5 * self.critic.stakes.norm(1)
+            loss += k * self.args.sparsity / len(matches) ** 0.25 * self.critic.stakes.norm(1)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -313,19 +323,17 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         }
 
     def rewards(self, rollout: "Rollout") -> Tensor:
-        """Each step's rating, at a fixed scale. It is not centred: the mean is what a taste for length comes to."""
         ratings = self.critic.step_ratings(cells(rollout.obs), rollout.actions, cells(rollout.next_obs[:, -1]))
-        return (REWARD_SCALE * ratings / (ratings.square().mean() + 1e-24).sqrt()).clamp(-1, 1)
+        return REWARD_SCALE * ratings / (ratings.square().mean() + 1e-24).sqrt()  # not centred: length may matter
 
 
-def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":
-    """Algorithm 1."""
+def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":  # Algorithm 1
     args = checked(args)
     judge = load_judge(args)
     run = Run(args)
     rater = Rater(args, judge, run)
     with run.training(rater):
-        if run.judge_changed:
+        if run.judge_changed:  # the old judge's free verdicts would outvote the new one's
             rater.kept.free.clear()
         while run.step < args.total_timesteps and not stopping():
             rollout = run.play()  # line 3
@@ -341,7 +349,7 @@ def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":
             run.log(rollout, metrics)
     if rater.tally:
         learned = rater.critic.summary() or f"nothing yet: rating waits for {ROUND_GAMES} games and a winner\n"
-        print("the rating values most:", learned, sep="\n", end="")
+        print(f"the rating values most:\n{learned}")
         write(run.dir / "learned.txt", learned)
     return run.agent
 
@@ -362,8 +370,8 @@ REMOVED = r"--(restart.step|linear.step|smoothness|rating.average|rating.states|
 MAY_CHANGE = "total_timesteps|judge|label_budget|round_size|device|num_threads|overlap|compile|run_dir|res|track|wandb"
 FORMAT_VERSION = 2
 CHECKPOINT_SECONDS = 20
-STOP = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
-RANKS = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
+STOP: Any = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
+RANKS: dict = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
     "score": lambda game: game.score,
     "reward": lambda game: game.score,
     "normal": lambda game: (game.score, game.length * (game.score <= 0)),
@@ -395,8 +403,7 @@ def package(name: str) -> Any:  # what the default command does not need; it is 
         return importlib.import_module(f"preference_rl.{name}")
 
 
-def checked(args: Any) -> Any:
-    """Refuse settings that cannot work, and spell out the game, the run folder and the judge."""
+def checked(args: Any) -> Any:  # refuses settings that cannot work, and spells out the game, folder and judge
     for names, (low, high) in (LIMITS | args.limits).items():
         for name in names.split():
             value = getattr(args, name)
@@ -411,8 +418,7 @@ def checked(args: Any) -> Any:
     args.run_dir = os.path.expanduser(args.run_dir or f"runs/{name}")
     if args.judge == "auto":
         args.judge = PAPER_JUDGES.get(args.env_id, "score")
-    answers = args.labels_from or args.label_budget == 0
-    if args.judge not in RANKS or answers or args.hide_score or args.track or args.compile:
+    if args.judge not in RANKS or args.labels_from or args.label_budget == 0 or args.hide_score or args.track:
         package("settings").check(globals(), args)
     return args
 
@@ -431,8 +437,7 @@ class Game:  # what a judge sees. To replay it, seed one environment, reset it `
     checksum: int  # the CRC-32 of the RAM after each input
 
 
-def load_judge(args: Args) -> Callable:
-    """A judge gets two games. It gives 1 if the first is better, 0 if the second is, 0.5 for a draw, or None."""
+def load_judge(args: Args) -> Callable:  # a judge gives 1 if the first game is better, 0 if the second, 0.5 or None
     if args.judge not in RANKS:
         return package("judges").FileJudge(globals(), args)
     rank = RANKS[args.judge]
@@ -440,7 +445,6 @@ def load_judge(args: Args) -> Callable:
 
 
 def make_pool(args: Any, seeds: list) -> Any:
-    no_screen = dict(img_height=1, img_width=1, use_inter_area_resize=False)
     pool = envpool.make_gymnasium(
         args.env_id,
         num_envs=len(seeds),
@@ -450,7 +454,7 @@ def make_pool(args: Any, seeds: list) -> Any:
         stack_num=1,
         max_episode_steps=2**30,  # Atari.step applies the cap
         render_mode="rgb_array",  # costs nothing until a tool asks for the screen
-        **no_screen if args.obs == "ram" else {},
+        **dict(img_height=1, img_width=1, use_inter_area_resize=False) if args.obs == "ram" else {},
     )
     if args.hide_score or args.sticky_actions or args.judge == "sudden-death":
         return package("rules").ChangedPool(args, pool, seeds)
@@ -479,8 +483,7 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
         self.finished[ids] += 1
 
     def step(self, actions: NDArray) -> NDArray:
-        """Returns which games ended. The reward goes into the game's record and nowhere else."""
-        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)
+        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)  # the rewards go to judges and logs alone
         self.frames = np.hstack([self.frames[:, 1:], self.observe(screen, info)])
         inputs = info.get("inputs", actions)
         self.steps[self.ids, self.lengths] = list(zip(rewards, actions, inputs, strict=True))
@@ -491,8 +494,18 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
     def game(self, i: int, cut: bool) -> Game:
         steps = self.steps[i, : self.lengths[i]]
         rewards, actions, inputs = (steps[name].copy() for name in steps.dtype.fields)
-        origin = self.args.env_id, self.seeds[i], self.finished.item(i) + 1
-        return Game(rewards.sum().item(), len(steps), rewards, actions, cut, *origin, inputs, self.checksums.item(i))
+        return Game(
+            rewards.sum().item(),
+            len(steps),
+            rewards,
+            actions,
+            cut,
+            self.args.env_id,
+            self.seeds[i],
+            self.finished.item(i) + 1,
+            inputs,
+            self.checksums.item(i),
+        )
 
 
 class Normalise(nn.Module):  # standardises each input by its running mean and variance
@@ -510,7 +523,7 @@ class Normalise(nn.Module):  # standardises each input by its running mean and v
         offset = x - self.mean
         shift = offset.mean(0)
         self.var.lerp_(offset.square().mean(0) - weight * shift**2, weight)
-        self.mean += weight * shift
+        self.mean.add_(weight * shift)
 
 
 def layer_init(layer: Any, gain: float = 2**0.5) -> nn.Module:
@@ -519,7 +532,7 @@ def layer_init(layer: Any, gain: float = 2**0.5) -> nn.Module:
     return layer
 
 
-def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> nn.Sequential:
+def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> Any:
     layers = []
     for size in sizes[:-1]:
         layers.append(layer_init(nn.Linear(inputs, size)))
@@ -534,8 +547,8 @@ def cnn(frames: int, width: int, outputs: int) -> Any:
     layers = []
     for shape in (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1):
         layers += [layer_init(nn.Conv2d(*shape)), nn.ReLU(True)]
-    network: Any = nn.Sequential(*layers, nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True))
-    return network.to(memory_format=torch.channels_last)
+    layers += [nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore
 
 
 class Agent(nn.Module):  # PPO's policy and its value baseline
@@ -543,7 +556,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         super().__init__()
         frames = args.stacked_frames
         self.ram = args.obs == "ram"
-        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(128 * frames) if self.ram else Normalise(frames, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(frames, 32, 512)
         sizes = [128 * frames, 128, 128] if self.ram else [512]
@@ -556,7 +569,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         return torch.as_tensor(obs, device=self.normalise.mean.device)
 
     def forward(self, x: Tensor) -> tuple:
-        with torch.autocast("cpu", enabled=self.bfloat16):
+        with torch.autocast("cpu", enabled=self.low_precision):
             features = self.trunk(self.normalise(x)).float()
         return self.actor(features).log_softmax(1), self.value(features)[:, 0]
 
@@ -611,15 +624,17 @@ def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list
 
 
 def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
-    args, agent = run.args, run.agent
+    args = run.args
+    agent = run.agent
     last_rows = [stretch.rows[-1] for stretch in rollout.stretches]
     _, last_values = agent.forward(agent.inputs(rollout.next_obs[last_rows]))  # not compiled: its size varies
     gae = advantages(args, rollout, rewards.tolist(), last_values.tolist())
-    columns = rollout.actions, rollout.logprobs, (gae - gae.mean()) / (gae.std() + 1e-8), gae + rollout.values
+    standardised = (gae - gae.mean()) / (gae.std() + 1e-8)
+    columns = rollout.actions, rollout.logprobs, standardised, gae + rollout.values
     data = [agent.inputs(rollout.obs)] + [torch.as_tensor(column, device=run.device) for column in columns]
     for _ in range(args.update_epochs):
-        for batch in torch.randperm(len(gae)).to(run.device).chunk(args.num_minibatches):
-            x, actions, old_logprobs, advantage, returns = (column.index_select(0, batch) for column in data)
+        for batch in torch.randperm(len(gae)).chunk(args.num_minibatches):
+            x, actions, old_logprobs, advantage, returns = (column[batch] for column in data)
             logprobs, values = agent(x)
             log_ratio = logprobs.gather(1, actions[:, None])[:, 0] - old_logprobs
             ratio = log_ratio.exp()
@@ -642,8 +657,7 @@ def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
 
 
 def write(path: Path, data: Any, mode: str = "wb") -> None:
-    """Add to a file, or replace it in one move, so that a crash or a full disk leaves the old one whole."""
-    target = path if mode == "ab" else path.with_suffix(".tmp")
+    target = path if mode == "ab" else path.with_suffix(".tmp")  # so a crash or a full disk leaves the old file whole
     with as_run_error(f"cannot write {path}"):
         with open(target, mode) as file:
             file.write(data.encode() if isinstance(data, str) else data)
@@ -666,7 +680,7 @@ def load_checkpoint(path: Path) -> dict:
     with as_run_error(f"{path} is damaged or missing"):
         if zipfile.ZipFile(path).testzip():  # torch.load does not check the sums
             raise ValueError("a checksum does not match")
-        return torch.load(path, "cpu")
+        return torch.load(path, "cpu")  # tensors and plain values only: it runs no code
 
 
 class Run:  # the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
@@ -676,14 +690,18 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         with as_run_error(f"--device {args.device} is not available"):
             self.device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
             torch.zeros(1, device=self.device).item()
-        self.closing = ExitStack()
         with as_run_error(f"another process is writing to {self.dir}, or it cannot be used"):
-            self.closing.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+            self.lock = filelock.FileLock(self.dir / ".lock").acquire(blocking=False)
         files = set(os.listdir(self.dir)) - {".lock", "config.tmp"}
         if files and not args.resume:
             raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
-        sizes = {"episodes.csv": 0, "metrics.jsonl": 0}
-        self.state: dict = dict(format_version=FORMAT_VERSION, step=0, seconds=0, recent=[], sizes=sizes)
+        self.state: dict = {
+            "format_version": FORMAT_VERSION,
+            "step": 0,
+            "seconds": 0,
+            "recent": [],  # games
+            "sizes": {"episodes.csv": 0, "metrics.jsonl": 0},
+        }
         if files & {"checkpoint.pt", "episodes.csv"}:
             self.state = load_checkpoint(self.dir / "checkpoint.pt")
         self.step = self.state["step"]
@@ -691,12 +709,11 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         torch.manual_seed(self.rng.integers(2**63))
         torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
         torch.set_flush_denormal(True)  # weights that a penalty drives to zero would slow the CPU
-        torch.backends.cuda.matmul.allow_tf32 = True
         self.envs = Atari(args, *self.rng.spawn(1))
         self.agent = Agent(args, self.envs.num_actions).to(self.device)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self.next_rollout = lambda: play(self.envs, self.agent, args.num_steps)
-        self.track: Any = None
+        self.trackers: list = []
 
     def write_config(self) -> None:
         args = self.args
@@ -707,11 +724,11 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             "args": asdict(args),
             "script": script.name,
             "hashes": {"script": hashlib.sha256(script.read_bytes()).hexdigest(), "judge": args.judge_hash},
-            "versions": {name: version(name) for name in "torch envpool numpy".split()},
+            "versions": {name: version(name) for name in ("torch", "envpool", "numpy")},
         }
         old = read_config(args) if args.resume else config
         self.id = config["id"] = old.get("id", os.urandom(8).hex())
-        self.judge_changed = (old["args"].get("judge", ""), old["hashes"]["judge"]) != (args.judge, args.judge_hash)
+        self.judge_changed = old["args"].get("judge", "") != args.judge or old["hashes"]["judge"] != args.judge_hash
         if self.judge_changed or old["hashes"] != config["hashes"]:
             warnings.warn(f"the {'judge' if self.judge_changed else 'script'} has changed since this run last started")
         write(self.dir / "config.json", json.dumps(config, indent=2))
@@ -719,7 +736,7 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
     @contextmanager
     def training(self, learner: Any) -> Iterator:
         """Restores the checkpoint and cuts the logs back to it. On the way out it saves, whatever happened."""
-        with self.closing:
+        with self.lock, ExitStack() as self.closing:
             self.parts = {"agent": self.agent, "optimizer": self.optimizer} | learner.parts
             with as_run_error(f"the checkpoint in {self.dir} does not fit this script"):
                 if self.state["format_version"] < FORMAT_VERSION:
@@ -731,40 +748,47 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             self.write_config()
             self.save()
             self.closing.callback(self.save)
-            for name, size in self.state["sizes"].items():
+            self.sizes = self.state["sizes"]
+            for name, size in self.sizes.items():
                 with open(self.dir / name, "ab") as file:
-                    self.state["sizes"][name] = file.truncate(min(size, file.tell()))
-            if not self.state["sizes"]["episodes.csv"]:
+                    self.sizes[name] = file.truncate(min(size, file.tell()))
+            if not self.sizes["episodes.csv"]:
                 self.append("episodes.csv", "step,seconds,score,length,cut\n")
             if self.args.track or self.args.overlap or self.args.compile:
                 package("extras").add(globals(), self)
-            print(f"run folder: {self.dir}", file=sys.stderr)
+            tqdm.write(f"run folder: {self.dir}", sys.stderr)
             self.started = time.monotonic() - self.state["seconds"]
             with tqdm(total=self.args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
                 yield
 
     def save(self) -> None:
-        self.state |= {name: part.state_dict() for name, part in self.parts.items()}
-        torch.save(self.state | {"step": self.step}, buffer := io.BytesIO())
+        self.state["step"] = self.step
+        for name, part in self.parts.items():
+            self.state[name] = part.state_dict()
+        buffer = io.BytesIO()
+        torch.save(self.state, buffer)
         write(self.dir / "checkpoint.pt", buffer.getvalue())
         self.saved_at = time.monotonic()
 
     def append(self, name: str, text: str) -> None:
         write(self.dir / name, text, "ab")
-        self.state["sizes"][name] += len(text)
+        self.sizes[name] += len(text)
 
     def play(self) -> Rollout:
         args = self.args
-        rate = args.learning_rate * (1 - self.step / args.total_timesteps if args.anneal_lr else 1)
-        self.optimizer.param_groups[0]["lr"] = rate
+        self.rate = args.learning_rate
+        if args.anneal_lr:
+            self.rate *= 1 - self.step / args.total_timesteps
+        self.optimizer.param_groups[0]["lr"] = self.rate
         rollout = self.next_rollout()
         self.state["seconds"] = seconds = time.monotonic() - self.started
         lines = ""
-        for _, rows, game, over in rollout.stretches:
+        for env, rows, game, over in rollout.stretches:
             if over:
-                step = self.step + (rows[-1] // args.num_envs + 1) * args.num_envs
+                step = self.step + rows[-1] - env + args.num_envs
                 lines += f"{step},{seconds:.2f},{game.score:.0f},{game.length},{game.cut:d}\n"
-                self.state["recent"] = [*self.state["recent"][-99:], (game.score, game.length, game.cut)]
+                self.state["recent"] += [(game.score, game.length, game.cut)]
+        del self.state["recent"][:-100]
         self.append("episodes.csv", lines)
         self.step += len(rollout.obs)
         return rollout
@@ -780,20 +804,19 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             "charts/episodic_length": length,
             "charts/cut_share": cut,
             "charts/SPS": self.step // self.state["seconds"],
-            "charts/learning_rate": self.optimizer.param_groups[0]["lr"],
+            "charts/learning_rate": self.rate,
         }
         metrics = {"global_step": self.step} | {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
         self.append("metrics.jsonl", json.dumps(metrics) + "\n")
-        if self.track:
-            self.track(metrics)
+        for track in self.trackers:
+            track(metrics)
         self.bar.set_postfix(score=f"{score:.1f}", refresh=False)
         self.bar.update(len(rollout.obs))
         if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
 
 
-def parse_args(argv: list[str], settings: Any = Args) -> Any:
-    """The flags, over the defaults that they bring or, on a resume, over the run's own settings."""
+def parse_args(argv: list, settings: Any = Args) -> Any:  # over the defaults or, on a resume, the run's own settings
     for flag in re.findall(REMOVED, " ".join(argv)):
         raise RunError(f"--{flag} is no longer needed: leave it out. CHANGELOG.md says what took its place")
     args = tyro.cli(settings, args=argv)

@@ -45,6 +45,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
+PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)  # the defaults from pixels
+
 
 @dataclass(init=False)
 class RunArgs:
@@ -79,19 +81,15 @@ class RunArgs:
     vf_coef: float = 0.5  # weight of the baseline's loss
     input_coef: float = 3e-4  # weight of the penalty on each input that the agent reads
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
-
-    judge_hash = None  # of its file, if it has one
+    judge_hash = None  # not a setting: the SHA-256 of the judge's file, if it has one
 
     def __init__(self: Any, **given: Any):
         for name in given.keys() - asdict(self):
             raise TypeError(f"there is no setting {name}")
         vars(self).update(given)
-        for (name, value), defaults in self.presets.items():
+        for (name, value), defaults in 2 * [*self.presets.items()]:  # twice, as one may bring another
             if getattr(self, name) == value:
                 vars(self).update(defaults | given)
-
-
-PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)
 
 
 @dataclass(init=False)
@@ -405,8 +403,8 @@ REMOVED = r"--(restart.step|linear.step|smoothness|rating.average|rating.states|
 MAY_CHANGE = "total_timesteps|judge|label_budget|round_size|device|num_threads|overlap|compile|run_dir|res|track|wandb"
 FORMAT_VERSION = 2
 CHECKPOINT_SECONDS = 20
-STOP = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
-RANKS = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
+STOP: Any = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
+RANKS: dict = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
     "score": lambda game: game.score,
     "reward": lambda game: game.score,
     "normal": lambda game: (game.score, game.length * (game.score <= 0)),
@@ -438,8 +436,7 @@ def package(name: str) -> Any:  # what the default command does not need; it is 
         return importlib.import_module(f"preference_rl.{name}")
 
 
-def checked(args: Any) -> Any:
-    """Refuse settings that cannot work, and spell out the game, the run folder and the judge."""
+def checked(args: Any) -> Any:  # refuses settings that cannot work, and spells out the game, folder and judge
     for names, (low, high) in (LIMITS | args.limits).items():
         for name in names.split():
             value = getattr(args, name)
@@ -454,8 +451,7 @@ def checked(args: Any) -> Any:
     args.run_dir = os.path.expanduser(args.run_dir or f"runs/{name}")
     if args.judge == "auto":
         args.judge = PAPER_JUDGES.get(args.env_id, "score")
-    answers = args.labels_from or args.label_budget == 0
-    if args.judge not in RANKS or answers or args.hide_score or args.track or args.compile:
+    if args.judge not in RANKS or args.labels_from or args.label_budget == 0 or args.hide_score or args.track:
         package("settings").check(globals(), args)
     return args
 
@@ -474,8 +470,7 @@ class Game:  # what a judge sees. To replay it, seed one environment, reset it `
     checksum: int  # the CRC-32 of the RAM after each input
 
 
-def load_judge(args: Args) -> Callable:
-    """A judge gets two games. It gives 1 if the first is better, 0 if the second is, 0.5 for a draw, or None."""
+def load_judge(args: Args) -> Callable:  # a judge gives 1 if the first game is better, 0 if the second, 0.5 or None
     if args.judge not in RANKS:
         return package("judges").FileJudge(globals(), args)
     rank = RANKS[args.judge]
@@ -483,7 +478,6 @@ def load_judge(args: Args) -> Callable:
 
 
 def make_pool(args: Any, seeds: list) -> Any:
-    no_screen = dict(img_height=1, img_width=1, use_inter_area_resize=False)
     pool = envpool.make_gymnasium(
         args.env_id,
         num_envs=len(seeds),
@@ -493,7 +487,7 @@ def make_pool(args: Any, seeds: list) -> Any:
         stack_num=1,
         max_episode_steps=2**30,  # Atari.step applies the cap
         render_mode="rgb_array",  # costs nothing until a tool asks for the screen
-        **no_screen if args.obs == "ram" else {},
+        **dict(img_height=1, img_width=1, use_inter_area_resize=False) if args.obs == "ram" else {},
     )
     if args.hide_score or args.sticky_actions or args.judge == "sudden-death":
         return package("rules").ChangedPool(args, pool, seeds)
@@ -522,8 +516,7 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
         self.finished[ids] += 1
 
     def step(self, actions: NDArray) -> NDArray:
-        """Returns which games ended. The reward goes into the game's record and nowhere else."""
-        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)
+        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)  # the rewards go to judges and logs alone
         self.frames = np.hstack([self.frames[:, 1:], self.observe(screen, info)])
         inputs = info.get("inputs", actions)
         self.steps[self.ids, self.lengths] = list(zip(rewards, actions, inputs, strict=True))
@@ -534,8 +527,18 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
     def game(self, i: int, cut: bool) -> Game:
         steps = self.steps[i, : self.lengths[i]]
         rewards, actions, inputs = (steps[name].copy() for name in steps.dtype.fields)
-        origin = self.args.env_id, self.seeds[i], self.finished.item(i) + 1
-        return Game(rewards.sum().item(), len(steps), rewards, actions, cut, *origin, inputs, self.checksums.item(i))
+        return Game(
+            rewards.sum().item(),
+            len(steps),
+            rewards,
+            actions,
+            cut,
+            self.args.env_id,
+            self.seeds[i],
+            self.finished.item(i) + 1,
+            inputs,
+            self.checksums.item(i),
+        )
 
 
 class Normalise(nn.Module):  # standardises each input by its running mean and variance
@@ -553,7 +556,7 @@ class Normalise(nn.Module):  # standardises each input by its running mean and v
         offset = x - self.mean
         shift = offset.mean(0)
         self.var.lerp_(offset.square().mean(0) - weight * shift**2, weight)
-        self.mean += weight * shift
+        self.mean.add_(weight * shift)
 
 
 def layer_init(layer: Any, gain: float = 2**0.5) -> nn.Module:
@@ -562,7 +565,7 @@ def layer_init(layer: Any, gain: float = 2**0.5) -> nn.Module:
     return layer
 
 
-def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> nn.Sequential:
+def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> Any:
     layers = []
     for size in sizes[:-1]:
         layers.append(layer_init(nn.Linear(inputs, size)))
@@ -577,8 +580,8 @@ def cnn(frames: int, width: int, outputs: int) -> Any:
     layers = []
     for shape in (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1):
         layers += [layer_init(nn.Conv2d(*shape)), nn.ReLU(True)]
-    network: Any = nn.Sequential(*layers, nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True))
-    return network.to(memory_format=torch.channels_last)
+    layers += [nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore
 
 
 class Agent(nn.Module):  # PPO's policy and its value baseline
@@ -586,7 +589,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         super().__init__()
         frames = args.stacked_frames
         self.ram = args.obs == "ram"
-        self.bfloat16 = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
         self.normalise = Normalise(128 * frames) if self.ram else Normalise(frames, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(frames, 32, 512)
         sizes = [128 * frames, 128, 128] if self.ram else [512]
@@ -599,7 +602,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         return torch.as_tensor(obs, device=self.normalise.mean.device)
 
     def forward(self, x: Tensor) -> tuple:
-        with torch.autocast("cpu", enabled=self.bfloat16):
+        with torch.autocast("cpu", enabled=self.low_precision):
             features = self.trunk(self.normalise(x)).float()
         return self.actor(features).log_softmax(1), self.value(features)[:, 0]
 
@@ -654,15 +657,17 @@ def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list
 
 
 def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
-    args, agent = run.args, run.agent
+    args = run.args
+    agent = run.agent
     last_rows = [stretch.rows[-1] for stretch in rollout.stretches]
     _, last_values = agent.forward(agent.inputs(rollout.next_obs[last_rows]))  # not compiled: its size varies
     gae = advantages(args, rollout, rewards.tolist(), last_values.tolist())
-    columns = rollout.actions, rollout.logprobs, (gae - gae.mean()) / (gae.std() + 1e-8), gae + rollout.values
+    standardised = (gae - gae.mean()) / (gae.std() + 1e-8)
+    columns = rollout.actions, rollout.logprobs, standardised, gae + rollout.values
     data = [agent.inputs(rollout.obs)] + [torch.as_tensor(column, device=run.device) for column in columns]
     for _ in range(args.update_epochs):
-        for batch in torch.randperm(len(gae)).to(run.device).chunk(args.num_minibatches):
-            x, actions, old_logprobs, advantage, returns = (column.index_select(0, batch) for column in data)
+        for batch in torch.randperm(len(gae)).chunk(args.num_minibatches):
+            x, actions, old_logprobs, advantage, returns = (column[batch] for column in data)
             logprobs, values = agent(x)
             log_ratio = logprobs.gather(1, actions[:, None])[:, 0] - old_logprobs
             ratio = log_ratio.exp()
@@ -685,8 +690,7 @@ def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
 
 
 def write(path: Path, data: Any, mode: str = "wb") -> None:
-    """Add to a file, or replace it in one move, so that a crash or a full disk leaves the old one whole."""
-    target = path if mode == "ab" else path.with_suffix(".tmp")
+    target = path if mode == "ab" else path.with_suffix(".tmp")  # so a crash or a full disk leaves the old file whole
     with as_run_error(f"cannot write {path}"):
         with open(target, mode) as file:
             file.write(data.encode() if isinstance(data, str) else data)
@@ -709,7 +713,7 @@ def load_checkpoint(path: Path) -> dict:
     with as_run_error(f"{path} is damaged or missing"):
         if zipfile.ZipFile(path).testzip():  # torch.load does not check the sums
             raise ValueError("a checksum does not match")
-        return torch.load(path, "cpu")
+        return torch.load(path, "cpu")  # tensors and plain values only: it runs no code
 
 
 class Run:  # the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
@@ -719,14 +723,18 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         with as_run_error(f"--device {args.device} is not available"):
             self.device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
             torch.zeros(1, device=self.device).item()
-        self.closing = ExitStack()
         with as_run_error(f"another process is writing to {self.dir}, or it cannot be used"):
-            self.closing.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+            self.lock = filelock.FileLock(self.dir / ".lock").acquire(blocking=False)
         files = set(os.listdir(self.dir)) - {".lock", "config.tmp"}
         if files and not args.resume:
             raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
-        sizes = {"episodes.csv": 0, "metrics.jsonl": 0}
-        self.state: dict = dict(format_version=FORMAT_VERSION, step=0, seconds=0, recent=[], sizes=sizes)
+        self.state: dict = {
+            "format_version": FORMAT_VERSION,
+            "step": 0,
+            "seconds": 0,
+            "recent": [],  # games
+            "sizes": {"episodes.csv": 0, "metrics.jsonl": 0},
+        }
         if files & {"checkpoint.pt", "episodes.csv"}:
             self.state = load_checkpoint(self.dir / "checkpoint.pt")
         self.step = self.state["step"]
@@ -734,12 +742,11 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         torch.manual_seed(self.rng.integers(2**63))
         torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
         torch.set_flush_denormal(True)  # weights that a penalty drives to zero would slow the CPU
-        torch.backends.cuda.matmul.allow_tf32 = True
         self.envs = Atari(args, *self.rng.spawn(1))
         self.agent = Agent(args, self.envs.num_actions).to(self.device)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
         self.next_rollout = lambda: play(self.envs, self.agent, args.num_steps)
-        self.track: Any = None
+        self.trackers: list = []
 
     def write_config(self) -> None:
         args = self.args
@@ -750,11 +757,11 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             "args": asdict(args),
             "script": script.name,
             "hashes": {"script": hashlib.sha256(script.read_bytes()).hexdigest(), "judge": args.judge_hash},
-            "versions": {name: version(name) for name in "torch envpool numpy".split()},
+            "versions": {name: version(name) for name in ("torch", "envpool", "numpy")},
         }
         old = read_config(args) if args.resume else config
         self.id = config["id"] = old.get("id", os.urandom(8).hex())
-        self.judge_changed = (old["args"].get("judge", ""), old["hashes"]["judge"]) != (args.judge, args.judge_hash)
+        self.judge_changed = old["args"].get("judge", "") != args.judge or old["hashes"]["judge"] != args.judge_hash
         if self.judge_changed or old["hashes"] != config["hashes"]:
             warnings.warn(f"the {'judge' if self.judge_changed else 'script'} has changed since this run last started")
         write(self.dir / "config.json", json.dumps(config, indent=2))
@@ -762,7 +769,7 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
     @contextmanager
     def training(self, learner: Any) -> Iterator:
         """Restores the checkpoint and cuts the logs back to it. On the way out it saves, whatever happened."""
-        with self.closing:
+        with self.lock, ExitStack() as self.closing:
             self.parts = {"agent": self.agent, "optimizer": self.optimizer} | learner.parts
             with as_run_error(f"the checkpoint in {self.dir} does not fit this script"):
                 if self.state["format_version"] < FORMAT_VERSION:
@@ -774,40 +781,47 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             self.write_config()
             self.save()
             self.closing.callback(self.save)
-            for name, size in self.state["sizes"].items():
+            self.sizes = self.state["sizes"]
+            for name, size in self.sizes.items():
                 with open(self.dir / name, "ab") as file:
-                    self.state["sizes"][name] = file.truncate(min(size, file.tell()))
-            if not self.state["sizes"]["episodes.csv"]:
+                    self.sizes[name] = file.truncate(min(size, file.tell()))
+            if not self.sizes["episodes.csv"]:
                 self.append("episodes.csv", "step,seconds,score,length,cut\n")
             if self.args.track or self.args.overlap or self.args.compile:
                 package("extras").add(globals(), self)
-            print(f"run folder: {self.dir}", file=sys.stderr)
+            tqdm.write(f"run folder: {self.dir}", sys.stderr)
             self.started = time.monotonic() - self.state["seconds"]
             with tqdm(total=self.args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
                 yield
 
     def save(self) -> None:
-        self.state |= {name: part.state_dict() for name, part in self.parts.items()}
-        torch.save(self.state | {"step": self.step}, buffer := io.BytesIO())
+        self.state["step"] = self.step
+        for name, part in self.parts.items():
+            self.state[name] = part.state_dict()
+        buffer = io.BytesIO()
+        torch.save(self.state, buffer)
         write(self.dir / "checkpoint.pt", buffer.getvalue())
         self.saved_at = time.monotonic()
 
     def append(self, name: str, text: str) -> None:
         write(self.dir / name, text, "ab")
-        self.state["sizes"][name] += len(text)
+        self.sizes[name] += len(text)
 
     def play(self) -> Rollout:
         args = self.args
-        rate = args.learning_rate * (1 - self.step / args.total_timesteps if args.anneal_lr else 1)
-        self.optimizer.param_groups[0]["lr"] = rate
+        self.rate = args.learning_rate
+        if args.anneal_lr:
+            self.rate *= 1 - self.step / args.total_timesteps
+        self.optimizer.param_groups[0]["lr"] = self.rate
         rollout = self.next_rollout()
         self.state["seconds"] = seconds = time.monotonic() - self.started
         lines = ""
-        for _, rows, game, over in rollout.stretches:
+        for env, rows, game, over in rollout.stretches:
             if over:
-                step = self.step + (rows[-1] // args.num_envs + 1) * args.num_envs
+                step = self.step + rows[-1] - env + args.num_envs
                 lines += f"{step},{seconds:.2f},{game.score:.0f},{game.length},{game.cut:d}\n"
-                self.state["recent"] = [*self.state["recent"][-99:], (game.score, game.length, game.cut)]
+                self.state["recent"] += [(game.score, game.length, game.cut)]
+        del self.state["recent"][:-100]
         self.append("episodes.csv", lines)
         self.step += len(rollout.obs)
         return rollout
@@ -823,20 +837,19 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             "charts/episodic_length": length,
             "charts/cut_share": cut,
             "charts/SPS": self.step // self.state["seconds"],
-            "charts/learning_rate": self.optimizer.param_groups[0]["lr"],
+            "charts/learning_rate": self.rate,
         }
         metrics = {"global_step": self.step} | {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
         self.append("metrics.jsonl", json.dumps(metrics) + "\n")
-        if self.track:
-            self.track(metrics)
+        for track in self.trackers:
+            track(metrics)
         self.bar.set_postfix(score=f"{score:.1f}", refresh=False)
         self.bar.update(len(rollout.obs))
         if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
 
 
-def parse_args(argv: list[str], settings: Any = Args) -> Any:
-    """The flags, over the defaults that they bring or, on a resume, over the run's own settings."""
+def parse_args(argv: list, settings: Any = Args) -> Any:  # over the defaults or, on a resume, the run's own settings
     for flag in re.findall(REMOVED, " ".join(argv)):
         raise RunError(f"--{flag} is no longer needed: leave it out. CHANGELOG.md says what took its place")
     args = tyro.cli(settings, args=argv)

@@ -41,7 +41,8 @@ def defaults_of(curve: Curve) -> dict[str, Any]:
 
 def description(curve: Curve) -> str:
     """The script, the flags that are not its defaults, the length, and the format if it is an older one."""
-    defaults, name = {}, curve.script
+    defaults: dict[str, Any] = {}
+    name = curve.script
     if curve.algorithm in SCRIPTS:
         defaults = defaults_of(curve) | {"labels_from": []}
         name = curve.algorithm if name == SCRIPTS[curve.algorithm].name else name

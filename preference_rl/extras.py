@@ -14,6 +14,8 @@ import torch
 def add(script_globals: dict, run: Any) -> None:
     script = SimpleNamespace(**script_globals)
     if run.args.compile:
+        with script.as_run_error("--compile does not work here; resume with --no-compile"):
+            torch.compile(lambda x: x + 1)(torch.zeros(1, device=run.device))
         run.agent.compile(mode="reduce-overhead")
     if run.args.overlap:
         run.next_rollout = run.closing.enter_context(closing(overlapped(script, run))).__next__
@@ -41,4 +43,4 @@ def track(script: Any, run: Any) -> None:
         place = args.wandb_entity, args.wandb_project_name, run.dir
         tracker = wandb.init(*place, id=run.id, name=run.dir.name, resume="allow", config=asdict(args))
     run.closing.callback(tracker.finish)
-    run.track = lambda metrics: tracker.log(metrics, step=run.step)
+    run.trackers.append(lambda metrics: tracker.log(metrics, step=run.step))

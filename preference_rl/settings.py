@@ -5,8 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from preference_rl.label_files import earlier_answers
 from preference_rl.rules import SCORE_AT
 from preference_rl.waiting import interruptible
@@ -17,9 +15,6 @@ def check(script_globals: dict, args: Any) -> None:
     script = SimpleNamespace(**script_globals)
     if args.hide_score and args.env_id not in SCORE_AT:
         raise script.RunError(f"--hide-score knows where the score is only in {', '.join(SCORE_AT)}")
-    if args.compile:
-        with script.as_run_error("--compile does not work here"):
-            torch.compile(lambda x: x + 1)(torch.zeros(1))
     if args.track:
         check_login(script)
     if "judge" in args.__dataclass_fields__:

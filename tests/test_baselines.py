@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from toy import ToyPool, checkpoint, metrics, recent, same_weights
+from toy import ToyPool, checkpoint, metrics, recent, same
 
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
@@ -39,27 +39,6 @@ def test_ircr_worked_and_safe_when_every_game_scores_the_same():
     assert rrd.ircr_loss(T([0.5, 0.5]), -21, -21, -21).item() == 0
 
 
-def test_actor_reward_worked():
-    assert rrd.actor_reward(T([3.0, 4]), False).tolist() == approx([0.45 / 12.5**0.5, 0.6 / 12.5**0.5])
-    assert rrd.actor_reward(T([3.0, 4]), True).tolist() == approx([-0.15, 0.15])
-
-
-@pytest.mark.parametrize("reward", ["dense", "terminal"])
-def test_the_true_reward_is_paid_on_the_right_step(toy, monkeypatch, reward):
-    monkeypatch.setattr(ppo, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 30 * gain))
-    args, rng = toy(ppo, reward=reward, max_episode_steps=10), np.random.default_rng(0)
-    envs, agent, learner = ppo.Atari(args, rng), ppo.Agent("ram", 3), ppo.TrueReward(args, "cpu")
-    ppo.play(envs, agent, 7)
-    learner.update(rollout := ppo.play(envs, agent, 18), rng)
-    net = rollout.states["frame"][:, 1].astype(int) - rollout.states["frame"][:, 2]  # hits less misses
-    if reward == "dense":
-        wanted = net[rollout.after] - net[: rollout.after.size].reshape(18, 16)
-    else:
-        wanted = rollout.cut * net[rollout.after] / np.sqrt(np.mean(net[rollout.after[rollout.cut]] ** 2))
-    assert learner.rewards(rollout).numpy() == approx(wanted, abs=1e-6)
-    assert rollout.cut.sum() == 32 and rollout.ended.sum() == (32 if reward == "terminal" else 0)
-
-
 @pytest.mark.parametrize(
     "script, changes",
     [
@@ -79,13 +58,28 @@ def test_it_learns_the_toy_game(toy, script, changes):
 
 
 @pytest.mark.parametrize("script, changes", [(rrd, {}), (ppo, {"reward": "terminal"})], ids=["rrd", "terminal"])
-def test_only_a_games_total_reaches_the_learner(toy, monkeypatch, script, changes):
+def test_only_a_games_total_reaches_the_learner(toy, use_game, script, changes):
     class PaidAtTheEnd(ToyPool):
         def step(self, actions, ids):
             screen, _, over, _, info = super().step(actions, ids)
             return screen, over * (self.ram[ids, 1].astype(np.float32) - self.ram[ids, 2]), over, None, info
 
     script.train(toy(script, run_dir="a", **changes))
-    monkeypatch.setattr(script, "make_pool", lambda args, seeds: PaidAtTheEnd(seeds))
+    use_game(PaidAtTheEnd)
     script.train(toy(script, run_dir="b", **changes))
-    assert same_weights(checkpoint("a")["agent"], checkpoint("b")["agent"])
+    assert same(checkpoint("a")["agent"], checkpoint("b")["agent"])
+
+
+@pytest.mark.parametrize("reward", ["dense", "terminal"])
+def test_the_true_reward_is_paid_on_the_right_step(toy, use_game, reward):
+    use_game(ToyPool, reward=lambda gain: 30 * gain)
+    run = ppo.shared.Run(toy(ppo, max_episode_steps=10))
+    ppo.shared.play(run.envs, run.agent, 7)
+    rollout = ppo.shared.play(run.envs, run.agent, 18)
+    before, after = (obs[:, -1, 1].astype(int) - obs[:, -1, 2] for obs in (rollout.obs, rollout.next_obs))
+    if reward == "dense":  # hits less misses
+        assert ppo.dense_rewards(rollout) == approx(after - before)
+    else:
+        last = np.isin(np.arange(18 * 16) // 16, [2, 12])
+        assert ppo.terminal_rewards(rollout, [60, -60]) == approx(last * after / 2)
+    assert sum(stretch.game.cut for stretch in rollout.stretches) == (32 if reward == "dense" else 0)

@@ -1,6 +1,7 @@
 """Our loop over the real emulator, checked against Gymnasium with ale-py."""
 
 import ale_py
+import envpool
 import gymnasium
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from toy import episodes
 
 import errl_ppo_atari as errl
+from preference_rl.rules import SCORE_AT
 
 gymnasium.register_envs(ale_py)
 
@@ -19,11 +21,15 @@ def start(**settings):
 
 def rollout_of(envs, steps):
     torch.manual_seed(0)
-    return errl.play(envs, errl.Agent(envs.args.obs, envs.num_actions), steps)
+    return errl.play(envs, errl.Agent(envs.args, envs.num_actions), steps)
 
 
 def finished(rollout):
     return [stretch.game for stretch in rollout.stretches if stretch.over]
+
+
+def last_ram(rollout):
+    return [rollout.next_obs[stretch.rows[-1], -1] for stretch in rollout.stretches if stretch.over]
 
 
 def gymnasium_at(env_id, ram):
@@ -47,7 +53,7 @@ def test_a_whole_game_matches_ale_py(env_id, sticky):
     envs = start(env_id=env_id, num_envs=1, sticky_actions=sticky, seed=5)
     rollout = rollout_of(envs, 1300)
     game = finished(rollout)[0]
-    ram = rollout.states["frame"][[0, *rollout.after[: game.length, 0]]]
+    ram = [rollout.obs[0, -1], *rollout.next_obs[: game.length, -1]]
     env, rewards, over = gymnasium_at(env_id, ram[0]), [], False
     for t, inputs in enumerate(game.inputs):
         assert not over
@@ -66,12 +72,12 @@ def test_every_game_replays_from_its_record(sticky):
     envs = start(max_episode_steps=120, sticky_actions=sticky)
     rollout = rollout_of(envs, 360)
     assert [game.resets for game in finished(rollout)] == [1, 1, 2, 2, 3, 3]
-    for game, last in zip(finished(rollout), rollout.states[rollout.after[rollout.cut]], strict=True):
-        pool = errl.make_pool(envs.args, [game.env_seed])
+    for game, last in zip(finished(rollout), last_ram(rollout), strict=True):
+        pool = envpool.make_gymnasium("Pong-v5", seed=[game.env_seed], frame_skip=1 if sticky else 4)
         for _ in range(game.resets):
             pool.reset()
         steps = [pool.step(np.array([action], np.int32)) for action in game.inputs.ravel()]
-        assert (steps[-1][4]["ram"][0] == last["frame"]).all()
+        assert (steps[-1][4]["ram"][0] == last).all()
         assert sum(step[1][0] for step in steps) == game.score
 
 
@@ -86,42 +92,27 @@ def test_a_sticky_frame_repeats_the_one_before_a_quarter_of_the_time():
 
 def test_a_cut_game_counts_once_with_its_own_score_and_last_state():
     rollout = rollout_of(start(max_episode_steps=150), 460)
-    assert rollout.cut.sum() == len(finished(rollout)) == 6 and not rollout.ended.any()
-    last = rollout.states[rollout.after[rollout.cut]]
-    for game, state in zip(finished(rollout), last, strict=True):
-        assert game.cut and game.length == state["time"] == 150
-        assert game.score == int(state["frame"][14]) - int(state["frame"][13])
+    assert len(finished(rollout)) == 6
+    for game, ram in zip(finished(rollout), last_ram(rollout), strict=True):
+        assert game.cut and game.length == 150 and game.score == int(ram[14]) - int(ram[13])
     assert sum(game.score for game in finished(rollout)) < 0
 
 
 def test_no_step_joins_two_games():
     rollout = rollout_of(start(env_id="Breakout-v5"), 900)
-    before, after = rollout.states[: rollout.after.size], rollout.states[rollout.after.ravel()]
-    assert len(finished(rollout)) >= 4 and (after["time"] == before["time"] + 1).all()
-    assert (after["frame"][:, 57] <= before["frame"][:, 57]).all()  # lives never come back
-    assert sum(game.length for game in finished(rollout)) + after["time"][-2:].sum() == 1800
+    assert len(finished(rollout)) >= 4 and (rollout.next_obs[:, 0] == rollout.obs[:, 1]).all()
+    assert (rollout.next_obs[:, -1, 57] <= rollout.obs[:, -1, 57]).all()  # lives never come back
+    assert sum(stretch.game.length for stretch in rollout.stretches) == 1800
 
 
 def test_stretches_share_out_a_rollout_and_match_their_games(toy):
     envs = errl.Atari(toy(), np.random.default_rng(0))
     for rollout in [rollout_of(envs, steps) for steps in (5, 7, 30)]:
-        assert sorted(np.concatenate([s.rows for s in rollout.stretches])) == list(range(rollout.after.size))
+        assert sorted(np.concatenate([s.rows for s in rollout.stretches])) == list(range(len(rollout.obs)))
         for s in rollout.stretches:
-            assert rollout.states["time"][s.rows].tolist() == list(range(s.game.length - len(s.rows), s.game.length))
+            assert (rollout.obs[s.rows[1:]] == rollout.next_obs[s.rows[:-1]]).all()
             assert (rollout.actions.flat[s.rows] == s.game.actions[-len(s.rows) :]).all()
             assert s.over == (s.game.length == 12) and (s.rows % 16 == s.env).all()
-
-
-@pytest.mark.parametrize("steps", [5, 30])
-def test_kept_states_are_the_first_the_last_and_a_uniform_sample_between(toy, steps):
-    rng = np.random.default_rng(0)
-    envs = errl.Atari(toy(), rng)
-    rater = errl.Rater(toy(), None, envs, "cpu")
-    times = np.array(
-        [kept["time"] for _ in range(600 // steps) for _, kept in rater.keep(rollout_of(envs, steps), rng)]
-    )
-    assert (times[:, 0] == 0).all() and (times[:, 1] == 12).all()
-    assert np.bincount(times[:, 2:].ravel()) / times[:, 2:].size == pytest.approx([0] + [1 / 11] * 11, abs=0.01)
 
 
 def test_sudden_death_ends_a_game_five_points_behind():
@@ -131,7 +122,7 @@ def test_sudden_death_ends_a_game_five_points_behind():
         assert game.score == -5 and not game.cut and game.rewards[:-1].cumsum().min() == -4
 
 
-@pytest.mark.parametrize("env_id", errl.SCORE_AT)
+@pytest.mark.parametrize("env_id", SCORE_AT)
 def test_hide_score_leaves_no_ram_that_depends_on_the_score(env_id):
     score_bytes = {"Pong": [13, 14], "SpaceInvaders": [102, 104], "BeamRider": [9, 10], "Breakout": [76, 77]}
     env, seen = gymnasium.make(f"ALE/{env_id}", obs_type="ram", repeat_action_probability=0).unwrapped, []
@@ -144,18 +135,18 @@ def test_hide_score_leaves_no_ram_that_depends_on_the_score(env_id):
         for index in score_bytes[env_id[:-3]]:
             env.ale.setRAM(index, score)
         seen.append({"ram": np.array([env.step(0)[0] for _ in range(3)])})
-    shown, hidden = start(env_id=env_id), start(env_id=env_id, hide_score=True)
-    assert (shown.observe(None, seen[0]) != shown.observe(None, seen[1])).any()
-    assert (hidden.observe(None, seen[0]) == hidden.observe(None, seen[1])).all()
+    pool = start(env_id=env_id, hide_score=True).pool
+    hidden = [pool.shown(None, info)[1]["ram"] for info in seen]
+    assert (seen[0]["ram"] != seen[1]["ram"]).any() and (hidden[0] == hidden[1]).all()
 
 
-@pytest.mark.parametrize("env_id", errl.SCORE_AT)
+@pytest.mark.parametrize("env_id", SCORE_AT)
 def test_hide_score_blanks_the_digits_and_nothing_else(env_id):
     shown, hidden = (rollout_of(start(env_id=env_id, obs="pixels", num_envs=1, hide_score=hide), 1) for hide in (0, 1))
-    rows = errl.SCORE_AT[env_id][1]
-    assert shown.frames[0, :, rows].std() > 0
-    assert not hidden.frames[:, :, rows].any() and not hidden.states["frame"][:, rows].any()
-    assert (np.delete(shown.frames[0], rows, 1) == np.delete(hidden.frames[0], rows, 1)).all()
+    rows = SCORE_AT[env_id][1]
+    assert shown.obs[0, :, rows].std() > 0
+    assert not hidden.obs[:, :, rows].any() and not hidden.next_obs[:, :, rows].any()
+    assert (np.delete(shown.obs[0], rows, 1) == np.delete(hidden.obs[0], rows, 1)).all()
 
 
 def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(monkeypatch):
@@ -168,13 +159,21 @@ def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(monkeypa
     assert len(set(seeds)) == 24
 
 
-@pytest.mark.parametrize("obs, steps", [("ram", 2048), ("pixels", 1536)])
+@pytest.mark.parametrize("obs, steps", [("ram", 2048), ("pixels", 1024)])
 def test_the_same_seed_gives_the_same_games(obs, steps):
     def games(run_dir, seed):
-        small = dict(num_envs=8, num_steps=32, update_epochs=1, rating_games=8, rating_passes=1, device="cpu")
-        small |= dict(env_id="Breakout-v5", max_episode_steps=150, obs=obs, total_timesteps=steps)
+        small = dict(num_envs=16, num_steps=32, update_epochs=1, rating_games=16, rating_passes=1, device="cpu")
+        small |= dict(env_id="Breakout-v5", max_episode_steps=60, obs=obs, total_timesteps=steps)
         weights = errl.train(errl.Args(run_dir=run_dir, seed=seed, **small)).actor[-1].bias.tolist()
         return [row | {"seconds": 0} for row in episodes(run_dir)], weights
 
     first = games("a", 1)
     assert any(first[1]) and games("b", 1) == first and games("c", 2)[0] != first[0]
+
+
+def test_hiding_the_score_changes_neither_the_game_nor_its_checksum():
+    plain, hidden = (start(hide_score=hide) for hide in (False, True))
+    for actions in np.random.default_rng(0).integers(6, size=(150, 2)):
+        plain.step(actions), hidden.step(actions)
+    assert plain.frames[:, -1, 13].all() and not hidden.frames[:, :, 13].any()
+    assert (plain.checksums == hidden.checksums).all() and plain.game(0, False).score == hidden.game(0, False).score < 0

@@ -1,6 +1,8 @@
-"""The equations, against values worked out on paper and against their long forms."""
+"""The equations and the tally, against values worked out on paper and against their long forms."""
 
 import math
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,15 @@ import errl_ppo_atari as errl
 T = torch.tensor
 
 
+def counts(critic, tally):
+    return {name: count for name, count in zip(critic.names, tally.tolist(), strict=True) if count}
+
+
+def random_game(length, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.integers(256, size=(length + 1, 128), dtype=np.uint8), rng.integers(3, size=length, dtype=np.int8)
+
+
 @pytest.mark.parametrize(
     "gap, expected", [(0, 0.5), (400, 10 / 11), (-400, 1 / 11), (200, 0.759747), (1e9, 1), (-1e9, 0)]
 )
@@ -19,115 +30,142 @@ def test_equation_10_gives_the_chess_table(gap, expected):
     assert errl.expected_result(T(1500.0 + gap), T(1500.0), 400).item() == approx(expected, abs=1e-6)
 
 
+def test_equation_12_worked():
+    assert errl.tally_rating(T([[3.0, 21, 0], [1, 0, 4]]), T([2, -1, 0.5])).tolist() == [-15, 4]
+
+
 def test_equation_13_worked():
-    # G = 1, 2, 4, 3 and gamma = 0.9: (1 - 1.8) + (2 - 3.6) + (4 - 2.7)
-    assert errl.game_rating(T([[1.0, 3, 2, 4]]), T([[3.0]]), 0.9).item() == approx(-1.1)
+    assert errl.game_rating(T([1.0, 2, 4]), 0.9).item() == approx((1 - 1.8) + (2 - 3.6) + (4 - 0))
 
 
-@pytest.mark.parametrize("length", [2, 7, 500])
-def test_equation_13_telescopes(length):
-    g = np.random.default_rng(length).normal(size=length + 1)
-    row = T(np.concatenate([g[:1], g[-1:], g[1:-1]]))[None]
-    assert errl.game_rating(row, T([[length]]), 0.99).item() == approx((g[:-1] - 0.99 * g[1:]).sum())
+def test_equation_14_moves_each_step_by_its_share():
+    g = T([0.3, -1, 2, 0.5], requires_grad=True)
+    errl.elo_loss(g.mean(), T(1 - 0.25), T(4.0), k=32).backward()
+    assert (-g.grad).tolist() == approx([32 * 0.75 / 4] * 4)
 
 
-def test_a_state_is_rated_as_a_game_spent_in_it():
-    assert errl.state_rating(T(2.0), 800, 0.99).item() == approx(16)
-    assert errl.game_rating(torch.full((1, 5), 2.0), T([[800.0]]), 0.99).item() == approx(16)
+def test_a_share_too_small_to_add_to_g_is_not_lost():
+    g = T(100.0, requires_grad=True)
+    errl.elo_loss(g, T(-0.6), T(5000.0), k=4e-4).backward()
+    assert -g.grad.item() == approx(4e-4 * -0.6, rel=1e-5)
 
 
-def test_equation_14_moves_each_state_by_its_share():
-    g = T([[0.3, -1, 2, 0.5]], requires_grad=True)
-    errl.elo_loss(g, T([[1.0]]), T([[0.25]]), T([[4.0]]), k=32).backward()
-    assert (-g.grad[0]).tolist() == approx([32 * 0.75 / 4] * 4)
+def test_a_tally_worked():
+    critic, states = errl.TallyCritic(errl.Args(), 3), np.zeros((6, 128), np.uint8)
+    states[:, 14] = 0, 1, 1, 2, 255, 100
+    found = counts(critic, critic.record(states, np.array([2, 0, 2, 2, 0]))[-1])
+    assert {name: count for name, count in found.items() if "byte" not in name or "byte 14 " in name} == {
+        "a step passes": 5,
+        "action 0 is taken": 2,
+        "action 2 is taken": 3,
+        "RAM byte 14 rises by 1": 2,
+        "RAM byte 14 holds still": 1,
+        "RAM byte 14 falls by 2 to 16": 1,  # 2 to 255 wraps round
+        "RAM byte 14 rises by over 16": 1,
+        "RAM byte 14 is 0 to 63": 3,
+        "RAM byte 14 is 64 to 127": 1,
+        "RAM byte 14 is 192 to 255": 1,
+    }
+    costs = counts(critic, critic.costs - 1)  # how often the kind happened, plus 2
+    assert [costs[f"RAM byte {event}"] for event in ("14 falls by 1", "0 falls by 1", "14 is 0 to 63")] == [6, 2, 8]
+    assert costs["a step passes"] == costs["action 1 is taken"] == 7
 
 
-@pytest.mark.parametrize("length, sampled", [(10, 10), (5000, 8), (3, 32)])
-def test_a_game_weighs_k_times_its_surprise_however_it_is_sampled(length, sampled):
-    g = torch.full((1, sampled), 100.0, requires_grad=True)  # so large that adding the share to it would round
-    errl.elo_loss(g, T([[0.0]]), T([[0.6]]), T([[float(length)]]), k=4e-4).backward()
-    assert -g.grad.sum().item() == approx(4e-4 * -0.6, rel=1e-5)
+@pytest.mark.parametrize("length", [1, 64, 65, 127, 128, 200])
+def test_tallies_match_a_count_in_words_at_every_64th_step_and_the_end(length):
+    critic, (states, actions) = errl.TallyCritic(errl.Args(), 3), random_game(length)
+    seen, wanted = Counter(), []
+    for t in range(length):
+        seen.update(["a step passes", f"action {actions[t]} is taken"])
+        for byte, (old, new) in enumerate(zip(states[t].tolist(), states[t + 1].tolist(), strict=True)):
+            change = (new - old + 128) % 256 - 128
+            size = "1" if abs(change) == 1 else "2 to 16" if abs(change) <= 16 else "over 16"
+            words = f"{'rises' if change > 0 else 'falls'} by {size}" if change else "holds still"
+            seen.update([f"RAM byte {byte} {words}", f"RAM byte {byte} is {new // 64 * 64} to {new // 64 * 64 + 63}"])
+        if t % 64 == 63 or t == length - 1:
+            wanted.append(dict(seen))
+    assert [counts(critic, tally) for tally in critic.record(states, actions)] == wanted
 
 
-def test_the_rating_pass_follows_the_bradley_terry_gradient():
-    ratings = T([[0.7], [-0.2]], requires_grad=True)
-    expected = errl.expected_result(ratings, ratings.flip(0), math.log(10))
-    (elo,) = torch.autograd.grad(errl.elo_loss(ratings, T([[0.0], [1]]), expected, T([[9.0], [4]]), k=2), ratings)
-    (likelihood,) = torch.autograd.grad(-ratings.log_softmax(0)[1, 0], ratings)
-    assert torch.allclose(elo, likelihood)
+def test_a_very_long_games_tally_does_not_overflow():
+    critic = errl.TallyCritic(errl.Args(), 3)
+    assert critic.record(np.zeros((32_769, 128), np.uint8), np.zeros(32_768, np.int8))[-1, 0] == 32_768
 
 
-def test_roughness_worked_and_lower_for_a_jump_than_for_a_drift():
-    assert errl.roughness(T([0.03, -0.09])).item() == approx(0.03 * (math.log(2) + math.log(4)) / 2)
-    assert errl.roughness(T([0.3] + [0.0] * 99)) < errl.roughness(T([0.003] * 100)) / 3
+def test_a_rating_so_far_is_the_sum_of_its_steps_and_stops_with_the_game():
+    critic, (states, actions) = errl.TallyCritic(errl.Args(), 3), random_game(150)
+    record = critic.record(states, actions)
+    critic.stakes.data.normal_(generator=torch.manual_seed(0))
+    steps = critic.step_ratings(states[:-1, None], actions, states[1:])
+    rating, g, length = critic([record] * 4, np.array([64, 128, 150, 640]))
+    assert rating.tolist() == approx(steps.cumsum(0)[[63, 127, 149, 149]].tolist(), rel=1e-4)
+    assert length.tolist() == [64, 128, 150, 640] and (g * length).tolist() == approx(rating.tolist())
 
 
-@pytest.mark.parametrize("expected, share", [([0.5, 0.5], 0), ([0.55, 0.45], 0.5), ([0.9, 0.1], 1)])
-def test_penalty_share_worked(expected, share):
-    found = errl.penalty_share(T(expected).requires_grad_())
-    assert found.item() == approx(share, abs=1e-6) and not found.requires_grad
+def test_the_papers_critic_sums_equation_13_over_every_step_of_four_stacked_frames():
+    critic, (states, actions) = errl.DeepCritic(errl.Args(paper=True), 3), random_game(9)
+    record = critic.record(states, actions)
+    x = (states - states.mean(0)) / (states.var(0) + 0.01) ** 0.5
+    stacks = [np.concatenate([x[max(0, t - age)] for age in (3, 2, 1, 0)]) for t in range(9)]
+    g = [critic.g(T(stack).float())[int(action)].item() for stack, action in zip(stacks, actions, strict=True)] + [0]
+    rating, mean, length = critic([record], np.array([1]))
+    assert rating.item() == approx(sum(g[t] - 0.99 * g[t + 1] for t in range(9)), abs=1e-6)
+    assert (mean.item(), length.item()) == approx((sum(g) / 9, 9), abs=1e-6)
 
 
-def test_the_replay_holds_the_newest_games_and_a_uniform_sample_of_the_rest(toy):
-    rng, held = np.random.default_rng(0), []
-    rater = errl.Rater(toy(replay_games=9), None, errl.Atari(toy(), rng), "cpu")
-    for _ in range(2000):
-        rater.replay, rater.games = [], 0
-        for game in range(25):
-            rater.store(game, rng)
-        held += set(rater.replay)
-    assert np.bincount(held) / 2000 == approx([4 / 20] * 20 + [1] * 5, abs=0.03)
+def test_a_tile_is_the_mean_of_six_by_six_pixels():
+    screens = np.zeros((2, 4, 84, 84), np.uint8)
+    screens[1, 3, 6:12, 12:15] = 255
+    tiles = errl.cells(screens)
+    assert tiles.shape == (2, 4, 196) and tiles[1, 3, 14 + 2] == tiles.sum() == 127
 
 
-def test_actor_reward_worked_and_free_of_scale():
-    wanted = approx([0.15 * 3 / 12.5**0.5, 0.15 * -4 / 12.5**0.5])
-    assert errl.actor_reward(T([3.0, -4])).tolist() == wanted
-    assert errl.actor_reward(T([300.0, -400])).tolist() == wanted
-    assert errl.actor_reward(torch.zeros(2)).tolist() == [0, 0]
+def test_a_rating_pass_follows_the_bradley_terry_gradient_and_the_penalty(toy):
+    args = toy(eta=0.5, sparsity=0.3)
+    rater = errl.Rater(args, None, errl.Run(args))
+    ours, theirs = (rater.critic.record(*random_game(length, length)) for length in (40, 25))
+    stakes = rater.critic.stakes.data.normal_(generator=torch.manual_seed(0)).clone().requires_grad_()
+    temperature, weights = 0.5 * 40, stakes * rater.critic.costs[0] / rater.critic.costs
+    logit = (ours[-1].float() - theirs[-1].float()) @ weights * math.log(10) / temperature
+    likelihood = torch.nn.functional.binary_cross_entropy_with_logits(logit, T(0.0)) * temperature / math.log(10)
+    (0.04 * temperature * (likelihood / 40 + 0.3 / 4**0.25 * stakes.abs().sum())).backward()
+    rater.kept.held_out = [True]
+    logged = rater.rating_pass([(ours, theirs, 0.0, 40)] * 4)
+    assert torch.allclose(rater.critic.stakes.grad, stakes.grad, atol=1e-5)
+    assert logged["losses/elo_error"].item() == approx(logit.sigmoid().item(), abs=1e-5) and logit.abs() < 9
 
 
-def test_habits_worked():
-    states, logits = np.array([(0,), (1,)], [("action", int)]), np.log([[[0.25, 0.75]], [[0.9, 0.1]]])
-    taken, expected = errl.habits(errl.Rollout(None, states, np.ones((2, 1)), np.ones((2, 1), int), logits, 0, 0, []))
-    assert taken.tolist() == [[0, 1, 0], [0, 1, 1]] and expected == approx(
-        np.array([[0.25, 0.75, 0.25], [0.9, 0.1, 0.1]])
-    )
+@pytest.mark.parametrize("count, plays", [(16, 2), (48, 6), (120, 15)])
+def test_a_round_asks_no_pair_twice_and_every_game_plays_as_often(toy, count, plays):
+    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    rater.replay += range(20)
+    rater.new_games = 20
+    pairs = rater.shuffled_pairs(count)
+    assert len(set(map(frozenset, pairs))) == count and Counter(np.ravel(pairs)) == dict.fromkeys(range(4, 20), plays)
+    assert rater.shuffled_pairs(count) == []  # until 16 more have finished
 
 
-def test_the_habit_fits_accuracy_is_that_of_refitting_without_each_pair():
-    rng = np.random.default_rng(0)
-    gaps = rng.normal(size=(30, 7))
-    verdict = 1.0 * (gaps[:, 2] + rng.normal(size=30) > 0)
-    guesses = [gaps[i] @ errl.habit_fit(np.delete(verdict, i), np.delete(gaps, i, 0))[0] > 0 for i in range(30)]
-    weights, accuracy = errl.habit_fit(verdict, gaps)
-    assert accuracy == np.mean(guesses == verdict) < np.mean((gaps @ weights > 0) == verdict)
-    assert [errl.habit_share(*x) for x in ((0.7, 100), (0.75, 100), (0.9, 100), (0.75, 25))] == approx([0, 0.5, 1, 0])
+def test_the_actors_reward_worked_and_free_of_scale(toy):
+    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    frames = np.zeros((2, 2, 128), np.uint8)
+    rollout = SimpleNamespace(obs=frames, actions=np.array([0, 1]), next_obs=frames)
+    assert rater.rewards(rollout).tolist() == [0, 0]
+    for scale in 1, 100:
+        rater.critic.stakes.data[1:3] = scale * T([3, -4])
+        assert rater.rewards(rollout).tolist() == approx([0.15 * 3 / 12.5**0.5, 0.15 * -4 / 12.5**0.5])
 
 
-@pytest.mark.parametrize(
-    "ended, cut, wanted",
-    [(False, False, [1.5 + 0.25 * 1.5, 1.5]), (True, False, [0, 1.5]), (False, True, [5, 1.5])],
-    ids=["goes on", "ended", "cut"],
-)
-def test_a_cut_game_is_bootstrapped_from_its_own_last_state(ended, cut, wanted):
-    values = T([1.0, 3, 5, 10])  # two steps, the state that play stopped in, and the first game's last state
-    after = np.array([[3 if ended or cut else 1], [2]])
-    rollout = errl.Rollout(None, None, after, None, None, np.array([[ended], [False]]), np.array([[cut], [False]]), [])
-    assert errl.advantages(rollout, T([[1.0], [2]]), values, gamma=0.5, gae_lambda=0.5).tolist() == approx(wanted)
+def test_the_summary_names_the_largest_stakes_with_their_weights():
+    critic = errl.TallyCritic(errl.Args(), 3)
+    won, lost = (critic.names.index(f"RAM byte {byte} rises by 1") for byte in (14, 13))
+    critic.stakes.data[[won, lost, 0]] = T([0.4, -0.5, 0.01])
+    critic.costs[lost] = 2
+    assert critic.summary() == "RAM byte 13 rises by 1: -0.25\nRAM byte 14 rises by 1: +0.4\n"
 
 
-def test_running_moments_match_those_of_all_the_data():
-    data, normalise = (
-        torch.randn(5, 40, 3, generator=torch.manual_seed(0)) + torch.arange(5.0)[:, None, None],
-        errl.Normalise(3),
-    )
-    for batch in data:
-        normalise.update(batch)
-    assert torch.allclose(normalise.mean, data.flatten(0, 1).mean(0), atol=1e-5)
-    assert torch.allclose(normalise.var, data.flatten(0, 1).var(0, correction=0), atol=1e-5)
-
-
-def test_soundness_worked():
-    pairs = np.array([[1, 1, 2], [0, 2, -1], [0, -2, -2], [0.5, 0, 0]])
-    assert errl.soundness(pairs) == approx({"elo/held_out_accuracy": 2 / 3, "elo/score_correlation": 4 / 9})
-    assert errl.soundness(np.array([[0.5, 1, 0]])) == {}
+def test_a_quarter_of_a_rounds_seats_go_to_earlier_games_which_never_meet_each_other(toy):
+    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    rater.replay += range(100)
+    rater.new_games = 16
+    earlier = np.array(rater.shuffled_pairs(48)) < 84
+    assert earlier.mean() == 0.25 and not earlier.all(1).any()

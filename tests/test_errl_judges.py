@@ -6,8 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from toy import judge_file
 
 import errl_ppo_atari as errl
+
+
+def parrot():
+    return errl.load_judge(errl.checked(errl.Args(judge=judge_file("a"))))
 
 
 def more(a, b):
@@ -38,13 +43,11 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("name", errl.JUDGES)
+@pytest.mark.parametrize("name", errl.RANKS)
 def test_judge_follows_the_paper(name):
     games = [SimpleNamespace(score=float(r), length=k) for r in (-21, -1, 0, 1, 21) for k in (800, 801, 5000)]
     for a, b in itertools.product(games, repeat=2):
-        assert errl.ask(errl.load_judge(errl.Args(judge=name)), a, b) == RULES[name](
-            a.score, a.length, b.score, b.length
-        )
+        assert errl.load_judge(errl.Args(judge=name))(a, b) == RULES[name](a.score, a.length, b.score, b.length)
 
 
 @pytest.mark.parametrize(
@@ -75,15 +78,15 @@ def test_a_judge_file_loads_as_editors_save_it(encoding, newline):
     Path("my judges/neighbour.py").write_text("SIGN = -1")
     Path("my judges/low-score.py").write_text(SOURCE, encoding=encoding, newline=newline)
     judge = errl.load_judge(errl.checked(errl.Args(judge="my judges/low-score.py:judge")))
-    assert [errl.ask(judge, 1, 2), errl.ask(judge, 2, 1)] == [1, 0]
+    assert [judge(1, 2), judge(2, 1)] == [1, 0]
 
 
 @pytest.mark.parametrize("verdict, read", [(True, 1), (np.False_, 0), (np.float32(0.5), 0.5), (None, None)])
 def test_verdicts_of_any_number_type(verdict, read):
-    assert errl.ask(lambda a, b: verdict, None, None) == read
+    assert parrot()(verdict, None) == read
 
 
 @pytest.mark.parametrize("verdict", [-1, 2, 0.7, float("nan"), "1", [1], np.ones(2)])
 def test_nonsense_is_refused(verdict):
     with pytest.raises(errl.RunError, match="the judge returned"):
-        errl.ask(lambda a, b: verdict, None, None)
+        parrot()(verdict, None)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from toy import checkpoint, episodes, metrics, same_weights
+from toy import checkpoint, episodes, metrics, prefers, recent
 
 import errl_ppo_atari as errl
 
@@ -33,23 +33,8 @@ def test_the_files_and_their_columns(toy):
     assert [line["global_step"] for line in metrics()] == [512, 1024]
     assert metrics()[-1]["charts/episodic_return"] == pytest.approx(sum(row["score"] for row in episodes()) / 80)
     config = json.loads(Path("run/config.json").read_text())
-    assert errl.Args(**config["args"]) == toy(total_timesteps=1024)
-    assert config["format_version"] == checkpoint()["format_version"] == 1
-
-
-def test_a_resume_restores_everything_and_can_extend_the_run(toy):
-    errl.train(toy())
-    before, rows = checkpoint(), episodes()
-    resume()
-    after = checkpoint()
-    assert same_weights(before["agent"], after["agent"])
-    assert all(same_weights(before["learner"][part], after["learner"][part]) for part in ("critic", "average"))
-    assert same_weights(before["optimizer"]["state"][0], after["optimizer"]["state"][0])
-    assert str(before["learner"]) == str(after["learner"]) and episodes() == rows
-    resume("--total-timesteps", "5120")
-    assert episodes()[: len(rows)] == rows and [line["global_step"] for line in metrics()] == list(
-        range(512, 5121, 512)
-    )
+    assert errl.Args(**config["args"]) == toy(total_timesteps=1024, labels_from=[])
+    assert config["format_version"] == checkpoint()["format_version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -88,7 +73,9 @@ def test_what_a_crash_left_after_the_checkpoint_is_dropped(toy):
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes(toy):
-    errl.Run(errl.checked(toy())).lock.release()
+    run = errl.Run(errl.checked(toy()))
+    run.write_config()
+    run.lock.lock.release()
     resume()
     assert metrics()[-1]["global_step"] == 4096
 
@@ -133,30 +120,40 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_names_the_file(toy):
     assert [line["global_step"] for line in metrics()] == list(range(512, 5121, 512))
 
 
-def test_the_checkpoint_stops_growing(toy):
-    errl.train(toy())
-    size = os.path.getsize("run/checkpoint.pt")
+def test_without_a_budget_the_checkpoint_stops_growing_and_a_round_asks_48_questions(toy):
+    errl.train(toy(total_timesteps=6144))
+    size, first = os.path.getsize("run/checkpoint.pt"), checkpoint()["kept"]["free"][:192]
     resume("--total-timesteps", "16384")
-    assert os.path.getsize("run/checkpoint.pt") < 1.02 * size
+    kept = checkpoint()["kept"]["free"]
+    assert os.path.getsize("run/checkpoint.pt") < 1.02 * size and len(kept) == 3 * 128
+    assert [match[2] for match in kept[:192]] == [match[2] for match in first]
+    assert [line["elo/questions"] for line in metrics()] == list(range(48, 33 * 48, 48))
 
 
 @pytest.mark.parametrize("fault, cause", [("1 / 0", "ZeroDivisionError"), ("'a'", "returned 'a'")])
-def test_a_failing_judge_stops_the_run_saved_and_a_mended_one_gets_a_warning(toy, capsys, fault, cause):
+def test_a_failing_judge_stops_the_run_saved_and_a_mended_one_gets_a_warning(toy, fault, cause):
     Path("judge.py").write_text(f"def judge(a, b): return {fault} if a.resets > 10 else a.score > b.score")
     with pytest.raises(errl.RunError, match=cause):
         errl.train(toy(judge="judge.py:judge"))
     assert checkpoint()["step"] == 2560 and len(episodes()) == 16 * 13
     Path("judge.py").write_text("def judge(a, b): return a.score > b.score")
-    resume()
-    warnings = capsys.readouterr().err
-    assert "the judge has changed" in warnings and "script has changed" not in warnings
+    with pytest.warns(match="the judge has changed"):
+        resume()
     assert checkpoint()["step"] == 4096
 
 
-def test_a_resume_warns_of_a_changed_script(toy, capsys, monkeypatch):
+def test_without_a_budget_a_new_judge_is_not_outvoted_by_the_old_ones_verdicts(toy):
+    errl.train(toy(total_timesteps=2048, anneal_lr=False))
+    with pytest.warns(match="the judge has changed"):
+        resume("--judge", prefers("lambda g: -g.score"), "--total-timesteps", "2560")
+    assert len(checkpoint()["kept"]["free"]) == 48
+    resume("--total-timesteps", "25000")
+    assert recent("score") < -9
+
+
+def test_a_resume_warns_of_a_changed_script(toy, monkeypatch):
     errl.train(toy())
     Path("fork.py").write_text(Path(errl.__file__).read_text() + "# changed")
     monkeypatch.setattr(errl, "__file__", "fork.py")
-    resume()
-    warnings = capsys.readouterr().err
-    assert "the script has changed" in warnings and "judge has changed" not in warnings
+    with pytest.warns(match="the script has changed"):
+        resume()

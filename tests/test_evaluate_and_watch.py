@@ -12,13 +12,9 @@ import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
+from preference_rl.label_files import read_games
+from preference_rl.replay import Replayer
 from tools import evaluate, runs, watch
-
-
-@pytest.fixture(autouse=True)
-def baselines_as_imported_here(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ppo_atari", ppo)
-    monkeypatch.setitem(sys.modules, "rrd_ppo_atari", rrd)
 
 
 def test_an_untrained_checkpoint_loses_pong_in_a_new_process():
@@ -38,32 +34,32 @@ def test_a_checkpoint_agrees_with_its_runs_last_scores_and_the_cap_is_obeyed(toy
     assert whole["lengths"] == [12] * 200 and cut["lengths"] == [5] * 9
 
 
-def test_long_games_are_not_left_out(toy, monkeypatch):
-    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: ToyPool(seeds, quitting=True))
+def test_long_games_are_not_left_out(toy, use_game):
+    use_game(ToyPool, quitting=True)
     envs = errl.Atari(toy(num_envs=100), np.random.default_rng(0))
-    games = evaluate.fresh_games(errl, envs, errl.Agent("ram", 3), 100)
+    games = evaluate.fresh_games(errl, envs, errl.Agent(envs.args, 3), 100)
     assert sorted((game.env_seed, game.resets) for game in games) == sorted((seed, 1) for seed in envs.seeds)
 
 
 @pytest.mark.parametrize(
     "script, changes",
-    [(errl, {"smoothness": 0.1}), (errl, {"smoothness": 0.1, "linear_step": 0}), (pbrl, {}), (rrd, {})],
-    ids=["errl", "linear", "pbrl", "rrd"],
+    [(errl, {}), (pbrl, {}), (rrd, {})],
+    ids=["errl", "pbrl", "rrd"],
 )
 def test_the_plot_rises_with_each_hit_and_falls_with_each_miss(toy, script, changes):
     script.train(toy(script, total_timesteps=8192, **changes))
     run = runs.SavedRun(Path("run"))
     envs, _ = run.start(0, num_envs=8)
     changes, rewards = [], []
-    for game in evaluate.fresh_games(script, envs, script.Agent("ram", 3), 20):
-        game, states = watch.replayer(run).rebuild("", game)
-        changes += np.diff(watch.belief(run, states, 3)[1]).tolist()
+    for game in evaluate.fresh_games(run.script, envs, run.script.Agent(run.args, 3), 20):
+        game, states = Replayer(run.script, run.args).rebuild("", game)
+        changes += np.diff(watch.belief(run, game, states, 3)[1]).tolist()
         rewards += game.rewards.tolist()
     assert np.corrcoef(changes, rewards)[0, 1] > 0.6
 
 
 def test_videos_of_a_stored_game_and_of_a_new_one():
-    small = dict(env_id="Breakout-v5", num_envs=8, num_steps=40, max_episode_steps=40, total_timesteps=320)
+    small = dict(env_id="Breakout-v5", num_envs=16, num_steps=40, max_episode_steps=40, total_timesteps=640)
     Path("judge.py").write_text("judge = lambda a, b: 1")
     errl.train(errl.Args(run_dir="run", label_budget=2, judge="judge.py:judge", **small))
     watch.main(Path("run"), game=2)
@@ -73,8 +69,8 @@ def test_videos_of_a_stored_game_and_of_a_new_one():
         [f.to_ndarray(format="rgb24") for f in av.open(name).decode()] for name in ("run/game-2.webm", "a b.mp4")
     )
     assert (len(stored), len(new), Image.open("c.gif").n_frames) == (41, 11, 10)
-    _, game = errl.read_games(Path("run/games.jsonl"), "Breakout-v5", 4)[2]
-    screens = np.array([envs.pool.render()[0] for envs in errl.Replayer(errl.Args()).play(game)], int)
+    _, game = read_games(errl, Path("run/games.jsonl"), "Breakout-v5", 4)[2]
+    screens = np.array([envs.pool.render()[0] for envs in Replayer(errl, errl.Args()).play(game)], int)
     errors = [np.abs(screens - stored[t][:420:2, ::2]).mean((1, 2, 3)) for t in (0, 20, 40)]
     assert all(error.min() == error[t] < 6 for error, t in zip(errors, (0, 20, 40), strict=True))
     for changes, cause in (

@@ -19,9 +19,7 @@ def call(*command, **options):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_commands_train(source):
-    shutil.copytree(
-        ROOT, "copy", ignore=lambda _, names: [n for n in names if not n.endswith((".py", ".toml", ".txt", ".md"))]
-    )
+    shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
     pip, alone = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
         call(*pip, "wheel", *alone, "./copy")
@@ -38,9 +36,10 @@ def test_the_installed_commands_train(source):
     )
 
     env = os.environ | {"PYTHONPATH": "site"}
-    flags = "--env-id Breakout-v5 --num-envs 8 --max-episode-steps 128 --total-timesteps 2048"
+    flags = "--env-id Breakout-v5 --num-envs 8 --max-episode-steps 128 --total-timesteps 2048 --label-budget 100"
     for method in "errl", "pbrl":
         call(f"site/bin/{method}-ppo-atari", "--run-dir", method, *flags.split(), env=env)
+        assert Path(method, "labels.jsonl").exists()  # so the package was installed too
         assert metrics(method)[-1]["global_step"] == 2048 and metrics(method)[-1]["losses/approx_kl"] > 0
     call("site/bin/preference-ucb-theory", *"--run-dir theory --instance doors --episodes 200".split(), env=env)
     assert json.loads(Path("theory/summary.json").read_text())["median_regret"] < 40

@@ -22,7 +22,8 @@ from tools import label
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-FLAGS = "--run-dir run --num-envs 8 --num-steps 200 --max-episode-steps 200 --num-threads 1 --label-budget 6".split()
+FLAGS = "--run-dir run --num-envs 16 --num-steps 200 --max-episode-steps 200 --num-threads 1".split()
+FLAGS += "--label-budget 6 --round-size 6".split()
 FROM_THE_PAGE = {"Origin": "http://localhost"}
 
 
@@ -113,7 +114,7 @@ def test_a_person_answers_by_key_and_mouse_undoes_and_survives_reloads_tabs_and_
         assert "waiting for your answer to question 5" in Path("said").read_text()
         process.send_signal(signal.SIGHUP)
         assert process.wait(60) == 129 and verdicts() == [1, 0, 0.5, None]
-    assert [verdict for _, verdict in checkpoint()["learner"]["matches"]] == [1, 0, 0.5]
+    assert [verdict for _, _, verdict, _ in checkpoint()["kept"]["answers"]] == [1, 0, 0.5]
     assert not errors and all(url.removeprefix("blob:").startswith(address) for url in requests)
 
 
@@ -121,7 +122,7 @@ def test_ctrl_c_while_nobody_answers_saves_at_once(start):
     process, _ = start()
     until(lambda: "waiting for your answer to question 1" in Path("said").read_text())
     process.send_signal(signal.SIGINT)
-    assert process.wait(60) == 130 and checkpoint()["step"] == 1600
+    assert process.wait(60) == 130 and checkpoint()["step"] == 3200
     assert len(lines("pending")) == 6 and verdicts() == [] and "Traceback" not in Path("said").read_text()
 
 
@@ -132,7 +133,7 @@ def served(monkeypatch):
     args, person = errl.Args(run_dir=".", label_budget=9, num_envs=2, num_threads=1), label.Person()
     person.prepare(args)
     envs = errl.Atari(args, np.random.default_rng(0))
-    games = [stretch.game for stretch in errl.play(envs, errl.Agent("ram", 6), 30).stretches]
+    games = [stretch.game for stretch in errl.play(envs, errl.Agent(args, 6), 30).stretches]
     return person, label.make_app(person).test_client(), games
 
 

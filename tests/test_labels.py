@@ -6,12 +6,15 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import envpool
 import numpy as np
 import pytest
-from toy import ToyPool, checkpoint, judge_file, lines, metrics, prefers, recent, same_weights
+from toy import ToyPool, checkpoint, judge_file, lines, metrics, prefers, recent, resume, same
 
 import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
+from preference_rl.label_files import read_games
+from preference_rl.replay import Replayer
 
 both = pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.ALGORITHM)
 SPY = """
@@ -32,43 +35,41 @@ def spy():
     return lambda: Path("asked").read_text().splitlines()
 
 
-def resume(script, *flags):
-    script.train(script.parse_args(["--resume", "--run-dir", "run", *flags]))
-
-
-def learned(script, run="run"):
-    learner = checkpoint(run)["learner"]
-    return [match[1] for match in learner["matches"]] if script is errl else [label[2] for label in learner["store"]]
+def learned(script):
+    return [match[2] for match in checkpoint()["kept"]["answers" if script is errl else "store"]]
 
 
 def test_errl_asks_in_rounds_on_schedule_and_a_resume_may_raise_the_budget(toy, spy):
-    errl.train(toy(judge="spy.py:judge", label_budget=110, total_timesteps=10_240))
-    # A round opens once 10 + 100 log10(1 + i / 2) passes the number asked, at iteration i.
-    assert [line["elo/questions"] for line in metrics()] == [25, 50, 50, 50, 75, 75, 75, *[100] * 7, *[110] * 6]
+    errl.train(toy(judge="spy.py:judge", label_budget=110, round_size=15, total_timesteps=10_240))
+    # After iteration i, 22 + 11 i questions are due; a round has at least 15, so some iterations have none.
+    assert [line["elo/questions"] for line in metrics()] == [33, 48, 63, 78, 78, 93, 108, *[110] * 13]
     assert len(spy()) == len(set(spy())) == 110 and learned(errl) == [line["verdict"] for line in lines("labels")]
     resume(errl, "--total-timesteps", "11264")
     assert len(spy()) == 110
     resume(errl, "--total-timesteps", "20480", "--label-budget", "130")
     assert [line["question"] for line in lines("labels")] == list(range(1, 131)) and len(spy()) == 130
-    age = {line["game"]: line["resets"] for line in lines("games")}
-    gaps = np.array([age[line["a"]] - age[line["b"]] for line in lines("labels")[:110]])
-    assert abs(gaps).max() <= 4 and 0.3 < np.mean(gaps[gaps != 0] > 0) < 0.7  # of one age, and on either side
+
+
+def test_a_budget_given_on_a_resume_starts_from_nothing(toy):
+    errl.train(toy(total_timesteps=1024))
+    resume(errl, "--total-timesteps", "2048", "--label-budget", "7")
+    assert len(lines("labels")) == 7 and metrics()[-1]["elo/questions"] == 2 * 48 + 7
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_errl_learns_from_150_answers(toy, sign):
+def test_errl_learns_from_40_answers(toy, sign):
     judge = prefers(f"lambda g: {sign} * g.score")
-    errl.train(toy(judge=judge, label_budget=150, smoothness=0.1, total_timesteps=30_000))
-    assert sign * recent("score") > 8 and len(lines("labels")) == 150
+    errl.train(toy(judge=judge, label_budget=40, total_timesteps=20_000))
+    assert sign * recent("score") > 8 and len(lines("labels")) == 40
 
 
-def test_with_the_answers_fixed_the_reward_changes_no_weight_under_a_budget(toy, monkeypatch):
+def test_with_the_answers_fixed_the_reward_changes_no_weight_under_a_budget(toy, use_game):
     args = toy(judge=prefers("lambda g: (g.actions == 1).sum()"), label_budget=60)
     errl.train(replace(args, run_dir="a"))
-    monkeypatch.setattr(errl, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 7 - 100 * gain))
+    use_game(ToyPool, reward=lambda gain: 7 - 100 * gain)
     errl.train(replace(args, run_dir="b"))
     assert lines("games", "a")[0]["score"] != lines("games", "b")[0]["score"]
-    assert same_weights(checkpoint("a")["agent"], checkpoint("b")["agent"])
+    assert same(checkpoint("a")["agent"], checkpoint("b")["agent"])
 
 
 @pytest.mark.parametrize("verdict", ["0.5", "None"])
@@ -111,22 +112,22 @@ def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
     pbrl.train(pbrl.Args(**small, run_dir="run", judge=judge, segment_length=10, label_budget=10, total_timesteps=300))
     for steps, budget in (600, 20), (900, 30):
         resume(pbrl, "--total-timesteps", str(steps), "--label-budget", str(budget))
-    args = pbrl.read_config("run")["args"]
-    games, replayer = pbrl.read_games(Path("run/games.jsonl"), args.env_id, 4), pbrl.Replayer(args)
+    args = pbrl.Args(**small)
+    games, replayer = read_games(pbrl, Path("run/games.jsonl"), args.env_id, 4), Replayer(pbrl, args)
     assert len({game.env_seed for _, game in games.values()}) == 6
     assert any(game.resets > 1 for _, game in games.values())
     rebuilt = {}
     for n, line in sorted(games.items(), key=lambda x: (x[1][1].env_seed, x[1][1].resets, len(x[1][1].inputs))):
         game, rebuilt[n] = replayer.rebuild(*line)
         assert game.rewards.sum() == game.score
-    for label, (a, b, _, _) in zip(lines("labels"), checkpoint()["learner"]["store"], strict=True):
+    for label, (a, b, _, _) in zip(lines("labels"), checkpoint()["kept"]["store"], strict=True):
         for states, (_, packed) in (rebuilt[label["a"]], a), (rebuilt[label["b"]], b):
-            seen = pbrl.unpack(packed, pbrl.step_dtype(replayer.envs))
-            assert (seen["frames"][:, 0] == states["frame"][:-1]).all()
-            assert (seen["frames"][:, 1] == states["frame"][1:]).all()
+            seen = np.frombuffer(zlib.decompress(packed), pbrl.RewardModel(args, 4, 1).dtype)
+            assert (seen["frames"][:, 0] == states[:-1]).all()
+            assert (seen["frames"][:, 1] == states[1:]).all()
 
-    # The same sum by hand, from the other kind of observation.
-    pool = pbrl.make_pool(replace(args, obs="pixels" if obs == "ram" else "ram"), [game.env_seed])
+    # The same sum from EnvPool alone.
+    pool = envpool.make_gymnasium(args.env_id, seed=[game.env_seed], frame_skip=1 if sticky else 4)
     for _ in range(game.resets):
         pool.reset()
     ram = [pool.step(np.array([action], np.int32))[4]["ram"].tobytes() for action in game.inputs.ravel()]
@@ -137,9 +138,8 @@ def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
 @pytest.mark.parametrize("source", [errl, pbrl], ids=lambda script: f"from {script.ALGORITHM}")
 def test_earlier_answers_teach_any_script_with_no_question(toy, capsys, script, source):
     source.train(toy(source, run_dir="old", label_budget=300, total_timesteps=10_240, seed=9))
-    short = {"smoothness": 0.1} if script is errl else {}
     settings = dict(judge=judge_file("1 / 0"), label_budget=0, labels_from=["old", "./old"], total_timesteps=20_000)
-    script.train(toy(script, **settings, **short))
+    script.train(toy(script, **settings))
     assert "loaded 300 answers" in capsys.readouterr().err and not Path("run/labels.jsonl").exists()
     assert recent("score") > 7
     shutil.rmtree("old")
@@ -149,7 +149,7 @@ def test_earlier_answers_teach_any_script_with_no_question(toy, capsys, script, 
 
 @pytest.fixture
 def old(toy):
-    errl.train(toy(run_dir="old", label_budget=5, total_timesteps=512))
+    errl.train(toy(run_dir="old", label_budget=5, round_size=5, total_timesteps=512))
     return toy(labels_from=["old"], label_budget=0, total_timesteps=512)
 
 
@@ -171,13 +171,13 @@ def edit(name, number, change):
         ("games", {"length": 13}, "length must be"),
         ("games", {"resets": 10**9}, "resets must be"),
         ("games", {"game": 1}, "game 1 is on an earlier line"),
-        ("games", '{"format_version":1,"game":2}', "env_id"),
+        ("games", '{"format_version":1,"game":2}', "it has no 'env_id'"),
         ("labels", '{"question":', "damaged"),
-        ("labels", "[]", ""),
+        ("labels", "[]", "not a JSON object"),
         ("labels", {"verdict": "left"}, "the verdict is 'left'"),
         ("labels", {"a": 99}, "no game 99"),
         ("labels", {"question": 1}, "question 1 is on an earlier line"),
-        ("labels", {"format_version": 2}, "a later release"),
+        ("labels", {"format_version": 3}, "a later release"),
     ],
 )
 def test_a_bad_line_is_refused_by_file_line_and_cause_before_anything_is_written(old, name, change, cause):
@@ -194,18 +194,18 @@ def test_a_game_that_replays_differently_is_refused(old, change):
         errl.train(old)
 
 
-def test_a_bom_crlf_blank_lines_and_no_last_newline_change_nothing(old, capsys):
+def test_a_bom_crlf_blank_lines_and_no_last_newline_change_nothing(old, recwarn):
     errl.train(replace(old, run_dir="clean"))
     for path in Path("old/games.jsonl"), Path("old/labels.jsonl"):
         path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().rstrip().replace(b"\n", b"\r\n \r\n"))
     errl.train(old)
-    assert "warning" not in capsys.readouterr().err
-    assert checkpoint()["learner"]["matches"] == checkpoint("clean")["learner"]["matches"]
+    assert not any("line" in str(warning.message) for warning in recwarn)
+    assert len(learned(errl)) == 5 and same(checkpoint()["kept"], checkpoint("clean")["kept"])
 
 
 def test_a_last_line_cut_short_is_reported_and_skipped_and_the_file_left_alone(old, capsys):
     Path("old/labels.jsonl").write_bytes(cut := Path("old/labels.jsonl").read_bytes()[:-9])
-    errl.train(old)
-    said = capsys.readouterr().err
-    assert "labels.jsonl, line 5 was cut short" in said and "loaded 4 answers" in said
+    with pytest.warns(match="labels.jsonl, line 5 was cut short"):
+        errl.train(old)
+    assert "loaded 4 answers" in capsys.readouterr().err
     assert Path("old/labels.jsonl").read_bytes() == cut

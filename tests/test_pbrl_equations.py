@@ -49,29 +49,24 @@ def test_actor_reward_worked():
     assert pbrl.actor_reward(torch.ones(2, 3), True).tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("segment_length, shift", [(5, 5), (0, 0)])
-def test_ppo_sees_neither_the_models_scale_nor_from_clips_its_level(toy, segment_length, shift):
-    args, seen = toy(pbrl, segment_length=segment_length, label_budget=1), []
-    for scale, level in (1, 0), (100, shift):
-        rng = np.random.default_rng(torch.manual_seed(0).initial_seed())
-        envs = pbrl.Atari(args, rng)
-        learner = pbrl.RewardLearner(args, None, envs, "cpu")
-        learner.labels.asked = learner.decided = 1
-        learner.choose = learner.fit = lambda *_: {}
-        learner.store.append(((5, b""), (5, b""), 1, [1]))
-        learner.held_out.append(True)
-        with torch.no_grad():
-            for head in learner.model.heads:
-                head[-1].weight *= scale
-                head[-1].bias.mul_(scale).add_(level)
-        learner.update(rollout := pbrl.play(envs, pbrl.Agent("ram", 3), 32), rng)
-        seen.append((learner.predicted, learner.rewards(rollout)))
-    assert torch.allclose(seen[1][0], 100 * seen[0][0] + shift, atol=1e-4)
-    assert torch.allclose(seen[0][1], seen[1][1], atol=1e-4) and seen[0][1].square().mean().item() == approx(0.15**2)
-
-
 def test_the_schedule_starts_with_an_eleventh_slows_and_ends_on_the_budget():
     due = np.array([pbrl.questions_due(i / 10, 5500) for i in range(11)])
     assert (due[0], due[1], due[9], due[10]) == (500, 2006, 5500, 5500)  # 500 + 5000 log10(2)
     assert (np.diff(due, 2) < 0).all()
     assert [pbrl.questions_due(0, budget) for budget in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize("lengths, shift", [((5, 5), 5), ((5, 9), 0)])
+def test_ppo_sees_neither_the_models_scale_nor_from_clips_its_level(toy, lengths, shift):
+    run = pbrl.Run(toy(pbrl))
+    learner, rollout, seen = pbrl.RewardLearner(run.args, None, run), run.next_rollout(), []
+    learner.kept.store.append((*((length, b"") for length in lengths), 1, [1]))
+    for scale, level in (1, 0), (100, shift):
+        for head in learner.model.heads:
+            head[-1].weight.data *= scale
+            head[-1].bias.data += level
+        learner.segments(rollout)
+        seen.append((learner.predicted, learner.rewards()))
+    assert torch.allclose(seen[1][0], 100 * seen[0][0] + shift, atol=1e-4)
+    assert torch.allclose(seen[0][1], seen[1][1], atol=1e-4) and seen[0][1].square().mean().item() == approx(0.15**2)
+    assert (abs(seen[0][1].mean()) < 1e-6) == bool(shift)

@@ -24,10 +24,18 @@ def resume(*flags):
 def rollouts(args, steps, count):
     rng = np.random.default_rng(0)
     envs = pbrl.Atari(pbrl.checked(args), rng)
-    agent = pbrl.Agent("ram", envs.num_actions)
+    agent = pbrl.Agent(args, envs.num_actions)
+    model = pbrl.RewardModel(args, envs.num_actions, 1)
     for _ in range(count):
         rollout = pbrl.play(envs, agent, steps)
-        yield rollout, pbrl.steps_of(rollout, pbrl.step_dtype(envs)), rng
+        yield rollout, model.steps(rollout.next_obs, rollout.actions), rng
+
+
+def times_of(rollout):
+    times = np.zeros(len(rollout.obs), int)
+    for _, rows, game, _ in rollout.stretches:
+        times[rows] = range(game.length - len(rows), game.length)
+    return times
 
 
 @pytest.mark.parametrize("k", [1, 5, 12])
@@ -39,7 +47,7 @@ def test_a_clip_lies_in_one_game_and_the_judge_and_the_model_see_the_same_steps(
             assert (change[:, 1] + change[:, 2] == abs(clip.rewards)).all()  # a reset would take these back to 0
             assert (change[:, 1] - change[:, 2] == clip.rewards).all() and clip.score == clip.rewards.sum()
             assert (steps[rows]["action"] == clip.actions).all() and clip.length == len(rows) == k
-            assert rollout.states["time"][rows].tolist() == list(range(len(clip.inputs) - k, len(clip.inputs)))
+            assert times_of(rollout)[rows].tolist() == list(range(len(clip.inputs) - k, len(clip.inputs)))
             starts.add(len(clip.inputs) - k)
     assert starts == set(range(13 - k))
 
@@ -62,22 +70,22 @@ def test_a_clip_of_a_real_game_replays_from_its_record():
 def test_a_game_longer_than_a_rollout_is_kept_whole_or_sampled_evenly(toy, room):
     kept, times = np.zeros((16, room), int), []
     for rollout, _, rng in rollouts(toy(pbrl), 5, 120):
-        times += [t.tolist() for _, t in pbrl.finished_games(rollout, rollout.states["time"], kept, rng)]
+        times += [t.tolist() for _, t in pbrl.finished_games(rollout, times_of(rollout), kept, rng)]
     assert len(times) == 800 and all(len(set(t)) == len(t) == min(room, 12) for t in times)
     assert np.bincount(np.ravel(times)) / 800 == pytest.approx([min(1, room / 12)] * 12, abs=0.05)
 
 
 @pytest.mark.parametrize("queries", ["disagreement", "uniform"])
 def test_disagreement_asks_about_the_segment_that_splits_the_ensemble(toy, queries):
-    args, rng = toy(pbrl, queries=queries), np.random.default_rng(0)
-    learner = pbrl.RewardLearner(args, None, pbrl.Atari(args, rng), "cpu")
-    learner.decided = 1
+    args = toy(pbrl, queries=queries)
+    learner = pbrl.RewardLearner(args, None, pbrl.Run(args))
+    learner.kept.decided = 1
     means = [[i, i, i] for i in range(5)] + [[-9, 9, 9]]
     new = [pbrl.Segment(SimpleNamespace(length=5), i, np.array(mean) / 5) for i, mean in enumerate(means)]
-    share = np.mean([a.steps == 5 for _ in range(200) for a, _ in learner.choose(new, 2, rng)])
+    share = np.mean([a.steps == 5 for _ in range(200) for a, _ in learner.choose(new, 2)])
     assert share == (1 if queries == "disagreement" else pytest.approx(1 / 3, abs=0.08))
     learner.recent += new[:4]
-    pairs = sorted((a.steps, b.steps) for a, b in learner.choose(new[4:], 99, rng))
+    pairs = sorted((a.steps, b.steps) for a, b in learner.choose(new[4:], 99))
     assert pairs == [(a, b) for a in (4, 5) for b in range(a)]
 
 
@@ -108,26 +116,25 @@ def test_a_failing_judge_loses_no_earlier_answer(toy):
     Path("judge.py").write_text("answers = [1] * 7\ndef judge(a, b): return answers.pop()")
     with pytest.raises(pbrl.RunError, match="IndexError"):
         pbrl.train(toy(pbrl, judge="judge.py:judge"))
-    assert len(checkpoint()["learner"]["store"]) == 7
+    assert len(checkpoint()["kept"]["store"]) == 7
 
 
 @pytest.mark.parametrize("verdict", ["0.5", "None"])
-def test_a_budget_spent_on_no_opinion_stops_the_run_with_the_reason(toy, capsys, verdict):
-    with pytest.raises(pbrl.RunError, match="larger --label-budget"):
+def test_a_budget_spent_on_no_opinion_stops_the_run_with_the_reason(toy, verdict):
+    with pytest.raises(pbrl.RunError, match="larger --label-budget"), pytest.warns(match="only drawn or passed"):
         pbrl.train(toy(pbrl, judge=judge_file(verdict), label_budget=20, total_timesteps=10_240))
-    assert "the judge has only drawn or passed" in capsys.readouterr().err
-    assert len(checkpoint()["learner"]["store"]) == (20 if verdict == "0.5" else 0)
+    assert len(checkpoint()["kept"]["store"]) == (20 if verdict == "0.5" else 0)
 
 
-def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy, capsys):
-    pbrl.train(toy(pbrl, segment_length=13))
-    assert capsys.readouterr().err.count("no two games have lasted a clip") == 1
+def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy):
+    with pytest.warns(match="no two games have finished, or lasted a clip"):
+        pbrl.train(toy(pbrl, segment_length=13))
     assert metrics()[-1]["reward/questions"] == 0
 
 
 def test_a_full_store_drops_its_oldest_answers(toy):
     for run_dir, megabytes in ("all", 200), ("few", 0.005):
         pbrl.train(toy(pbrl, run_dir=run_dir, store_megabytes=megabytes, total_timesteps=512))
-    every, few = (checkpoint(run_dir)["learner"]["store"] for run_dir in ("all", "few"))
+    every, few = (checkpoint(run_dir)["kept"]["store"] for run_dir in ("all", "few"))
     assert len(few) < len(every) and few == every[-len(few) :]
     assert 4500 < sum(len(a[1]) + len(b[1]) for a, b, _, _ in few) <= 5000

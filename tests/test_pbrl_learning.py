@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from toy import ToyPool, checkpoint, episodes, metrics, prefers, recent, same_weights
+from toy import ToyPool, checkpoint, episodes, metrics, prefers, recent, same
 
 import pbrl_ppo_atari as pbrl
 
@@ -20,23 +20,23 @@ def test_it_learns_what_the_judge_likes(toy, sign, changes):
 
 
 @pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
-def test_a_taste_for_length_reaches_the_actor_from_whole_games(toy, monkeypatch, sign, low, high):
-    monkeypatch.setattr(pbrl, "make_pool", lambda args, seeds: ToyPool(seeds, quitting=True))
+def test_a_taste_for_length_reaches_the_actor_from_whole_games(toy, use_game, sign, low, high):
+    use_game(ToyPool, quitting=True)
     pbrl.train(toy(pbrl, judge=prefers(f"lambda g: {sign} * g.length"), segment_length=0, total_timesteps=25_000))
     assert low <= recent("length") <= high  # random play lasts 30 steps
 
 
 @pytest.mark.parametrize("segment_length", [5, 0])
-def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, monkeypatch, segment_length):
+def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, use_game, segment_length):
     judge = prefers("lambda g: (g.actions == 1).sum()")
     pbrl.train(toy(pbrl, judge=judge, run_dir="a", segment_length=segment_length))
-    monkeypatch.setattr(pbrl, "make_pool", lambda args, seeds: ToyPool(seeds, reward=lambda gain: 7 - 100 * gain))
+    use_game(ToyPool, reward=lambda gain: 7 - 100 * gain)
     pbrl.train(toy(pbrl, judge=judge, run_dir="b", segment_length=segment_length))
     pbrl.train(toy(pbrl, judge="score", run_dir="c", segment_length=segment_length))
     a, b, c = map(checkpoint, "abc")
     assert episodes("a")[0]["score"] != episodes("b")[0]["score"]
-    assert same_weights(a["agent"], b["agent"]) and same_weights(a["learner"]["model"], b["learner"]["model"])
-    assert not same_weights(a["agent"], c["agent"])
+    assert same(a["agent"], b["agent"]) and same(a["model"], b["model"])
+    assert not same(a["agent"], c["agent"])
 
 
 def test_held_out_accuracy_is_chance_for_a_judge_who_tosses_a_coin(toy):

@@ -21,7 +21,7 @@ def run(score, seed, steps=200_000, script="errl_ppo_atari.py", digest="aaaaaaaa
     (folder := Path("runs", name := os.urandom(8).hex())).mkdir(parents=True)
     args = errl.checked(errl.Args(seed=seed, total_timesteps=200_000, run_dir=str(folder), num_threads=seed, **changes))
     config = {"id": name, "algorithm": "errl", "script": script, "hashes": {"script": digest}, "args": asdict(args)}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"format_version": 2}))
     games = [f"{1000 * i},{i},{score + i - 150.5},{10 * seed},0\n" for i in range(1, steps // 1000 + 1)]
     (folder / "episodes.csv").write_text("step,seconds,score,length,cut\n" + "".join(games) + "2000")
     (folder / "metrics.jsonl").write_text(json.dumps({"global_step": steps, "elo/questions": 1000 * seed}) + '\n{"gl')

@@ -25,7 +25,7 @@ def test_a_stage_that_calls_itself_is_counted_once(monkeypatch):
 
 
 def test_every_stage_of_a_real_run_is_timed_after_its_warm_up():
-    flags = "--flags=--num-envs 8 --num-steps 32 --max-episode-steps 70 --num-threads 1"
+    flags = "--flags=--num-envs 16 --num-steps 32 --max-episode-steps 70 --num-threads 1"
     words = [sys.executable, speed.__file__, flags, "--obs", "ram", "--repeats", "2"]
     table = subprocess.check_output(words, text=True, timeout=300).splitlines()[2:]
     emulator, *scripts = ([int(cell.rstrip("%")) for cell in line.split(" | ")[3:8]] for line in table)

@@ -46,6 +46,28 @@ class ToyPool:
         return screen, self.reward(hit.astype(np.float32) - miss), self.over[ids], None, info
 
 
+class LivesPool:
+    """Every game loses its three lives: at each step one goes with a chance of 1%, or of 2% after action 1.
+
+    RAM holds the lives in byte 5, and noise in bytes 10 to 19. Nothing scores.
+    """
+
+    action_space = SimpleNamespace(n=2)
+
+    def __init__(self, seeds):
+        self.rng = np.random.default_rng(seeds)
+        self.ram = np.zeros((len(seeds), 128), np.uint8)
+
+    def reset(self, ids):
+        self.ram[ids, 5] = 3
+        return None, {"ram": self.ram[ids]}
+
+    def step(self, actions, ids):
+        self.ram[:, 5] -= self.rng.random(len(ids)) < 0.01 * (1 + actions)
+        self.ram[:, 10:20] += self.rng.random((len(ids), 10)) < 0.02
+        return None, np.zeros(len(ids)), self.ram[:, 5] == 0, None, {"ram": self.ram[ids]}
+
+
 def judge_file(body):
     Path("judge.py").write_text(f"def judge(a, b):\n    return {body}\n")
     return "judge.py:judge"
@@ -79,5 +101,19 @@ def checkpoint(run="run"):
     return torch.load(Path(run, "checkpoint.pt"), weights_only=True)
 
 
-def same_weights(a, b):
-    return all(torch.equal(a[name], b[name]) for name in a)
+def same(a, b):
+    """Equality of checkpoints and their parts, to the last bit."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return torch.equal(a, b) if torch.is_tensor(a) else a == b
+
+
+def shared(script):
+    """The module that holds a script's games, PPO and run folder."""
+    return getattr(script, "shared", script)
+
+
+def resume(script, *flags, run="run"):
+    return script.train(shared(script).parse_args(["--resume", "--run-dir", run, *flags], script.Args))
