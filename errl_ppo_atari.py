@@ -75,7 +75,7 @@ class RunArgs:
     update_epochs: int = 3  # PPO's passes over a rollout
     num_minibatches: int = 8  # gradient steps in each
     clip_coef: float = 0.2  # PPO's clip on the probability ratio
-    ent_coef: float = 0.02  # weight of the entropy bonus
+    ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the baseline's loss
     input_coef: float = 3e-4  # weight of the penalty on each input that the agent reads
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
@@ -107,7 +107,6 @@ class Args(RunArgs):
     rating_games: int = 512  # games drawn for a pass: the paper's N
     rating_learning_rate: float = 1.3e-4  # Adam's, for the critic
     replay_games: int = 512  # without a budget, games whose matches are kept
-
     algorithm = "errl"
     presets = {  # a setting that brings other defaults with it
         ("obs", "pixels"): PIXELS,
@@ -123,7 +122,6 @@ class Args(RunArgs):
             layer_norm=False,
             input_coef=0.0,
             gae_lambda=0.95,
-            ent_coef=0.01,
         ),
     }
     limits = {
@@ -275,7 +273,7 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         games = list(self.replay)
         ring = self.rng.choice(games[-ROUND_GAMES:] if self.tally else games, ROUND_GAMES, replace=False)
         if self.tally and len(games) >= 2 * ROUND_GAMES:  # earlier games show up an actor that has got worse
-            ring[::4] = self.rng.choice(games[:-ROUND_GAMES], ROUND_GAMES // 4, replace=False)
+            ring[::4] = self.rng.choice(games[:-ROUND_GAMES], 4, replace=False)
         return [(ring[i % ROUND_GAMES], ring[(i + 1 + i // ROUND_GAMES) % ROUND_GAMES]) for i in range(count)]
 
     def keep(self, matches: list, verdicts: Iterable) -> None:
@@ -355,13 +353,12 @@ def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":  # 
 
 
 # ======== From here on, the ERRL and PBRL scripts are the same: judges, games, PPO and the run folder ========
-
 LIMITS = {
     "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
     "ent_coef vf_coef input_coef num_threads": (0, 1000),
     "gamma gae_lambda": (0, 1),
     "seed": (0, 2**63),
-    "total_timesteps": (1, 10**12),
+    "total_timesteps": (1, 1_000_000_000_000),
     "max_episode_steps": (1, 1_000_000),
     "num_envs num_steps num_minibatches update_epochs": (1, 10_000),
     "stacked_frames": (2, 16),
@@ -479,7 +476,8 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
 
     def reset(self, ids: NDArray) -> None:
         self.frames[ids] = self.observe(*self.pool.reset(ids))
-        self.lengths[ids] = self.checksums[ids] = 0
+        self.lengths[ids] = 0
+        self.checksums[ids] = 0
         self.finished[ids] += 1
 
     def step(self, actions: NDArray) -> NDArray:
@@ -526,7 +524,7 @@ class Normalise(nn.Module):  # standardises each input by its running mean and v
         self.mean.add_(weight * shift)
 
 
-def layer_init(layer: Any, gain: float = 2**0.5) -> nn.Module:
+def layer_init(layer: Any, gain: float = 2**0.5) -> Any:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
@@ -538,7 +536,7 @@ def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> Any:
         layers.append(layer_init(nn.Linear(inputs, size)))
         if layer_norm:
             layers.append(nn.LayerNorm(size, elementwise_affine=False))
-        layers.append(nn.ReLU(True))
+        layers.append(nn.ReLU())
         inputs = size
     return nn.Sequential(*layers, layer_init(nn.Linear(inputs, sizes[-1]), gain))
 
@@ -607,16 +605,15 @@ def play(envs: Atari, agent: Agent, num_steps: int) -> Rollout:
             game = envs.game(i, cut=over.item(i) and not ended[i])
             rows = i + len(obs) * np.arange(t)[-game.length :]
             stretches.append(Stretch(i, rows, game, over[i]))
-        if over.any():
+        if any(over):
             envs.reset(envs.ids[over])
     return Rollout(stretches, *map(np.concatenate, zip(*steps, strict=True)))
 
 
-def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list) -> NDArray:
-    """GAE. A game that was cut or goes on is bootstrapped from its last state, and one that ended is not."""
+def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list) -> NDArray:  # GAE
     gae = 0 * rollout.values
     for (_, rows, game, over), last_value in zip(rollout.stretches, last_values, strict=True):
-        onward = 0 if over and not game.cut else last_value
+        onward = 0 if over and not game.cut else last_value  # a game that was cut is bootstrapped too
         for row in rows[::-1]:
             gae[row] = rewards[row] + args.gamma * onward - rollout.values[row]
             onward = rollout.values[row] + args.gae_lambda * gae[row]
@@ -734,8 +731,7 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         write(self.dir / "config.json", json.dumps(config, indent=2))
 
     @contextmanager
-    def training(self, learner: Any) -> Iterator:
-        """Restores the checkpoint and cuts the logs back to it. On the way out it saves, whatever happened."""
+    def training(self, learner: Any) -> Iterator:  # restores the checkpoint; on the way out saves it, whatever happened
         with self.lock, ExitStack() as self.closing:
             self.parts = {"agent": self.agent, "optimizer": self.optimizer} | learner.parts
             with as_run_error(f"the checkpoint in {self.dir} does not fit this script"):
@@ -749,7 +745,7 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
             self.save()
             self.closing.callback(self.save)
             self.sizes = self.state["sizes"]
-            for name, size in self.sizes.items():
+            for name, size in self.sizes.items():  # the logs are cut back to the checkpoint
                 with open(self.dir / name, "ab") as file:
                     self.sizes[name] = file.truncate(min(size, file.tell()))
             if not self.sizes["episodes.csv"]:

@@ -37,7 +37,7 @@ def retired(algorithm: str) -> dict[str, Any]:
 def defaults(algorithm: str, obs: str) -> dict[str, Any]:
     """Those of format 1 that differ from today's, so that a report can name an old run by its own flags."""
     pixels = {"rating_states": 4, "kept_states": 32} if obs == "pixels" else {}
-    return retired(algorithm) | pixels | {"gae_lambda": 0.95, "ent_coef": 0.01, "rating": "state", "round_size": 25}
+    return retired(algorithm) | pixels | {"gae_lambda": 0.95, "rating": "state", "round_size": 25}
 
 
 def config(old: dict) -> dict:

@@ -16,7 +16,7 @@ import pbrl_ppo_atari as pbrl
 from preference_rl.label_files import read_games
 from preference_rl.replay import Replayer
 
-both = pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.ALGORITHM)
+both = pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.Args.algorithm)
 SPY = """
 import json, os
 def judge(a, b):
@@ -135,7 +135,7 @@ def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
 
 
 @both
-@pytest.mark.parametrize("source", [errl, pbrl], ids=lambda script: f"from {script.ALGORITHM}")
+@pytest.mark.parametrize("source", [errl, pbrl], ids=lambda script: f"from {script.Args.algorithm}")
 def test_earlier_answers_teach_any_script_with_no_question(toy, capsys, script, source):
     source.train(toy(source, run_dir="old", label_budget=300, total_timesteps=10_240, seed=9))
     settings = dict(judge=judge_file("1 / 0"), label_budget=0, labels_from=["old", "./old"], total_timesteps=20_000)

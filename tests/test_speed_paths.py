@@ -43,7 +43,7 @@ def test_overlap_plays_exactly_one_update_behind(toy):
         assert shares(next(stream))[action] == 1
 
 
-@pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.ALGORITHM)
+@pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.Args.algorithm)
 def test_overlap_is_repeatable_and_leaves_no_thread(toy, script):
     for run_dir in "ab":
         script.train(toy(script, run_dir=run_dir, overlap=True))
@@ -75,7 +75,7 @@ def test_errl_learns_and_resumes(toy, device, flags):
 
 
 @needs_gpu
-@pytest.mark.parametrize("script", [errl, pbrl, ppo, rrd], ids=lambda script: script.ALGORITHM)
+@pytest.mark.parametrize("script", [errl, pbrl, ppo, rrd], ids=lambda script: script.Args.algorithm)
 def test_compiled_on_a_gpu_it_trains_from_pixels_and_resumes(script):
     flags = "--env-id Breakout-v5 --obs pixels --device cuda --compile --max-episode-steps 200 --run-dir run"
     script.train(shared(script).parse_args(f"{flags} --total-timesteps 16384".split(), script.Args))
