@@ -20,7 +20,8 @@ SPENT_BY = 0.4  # of the run; the actor must get its reward while it can still c
 
 
 def questions_due(progress: float, budget: int) -> int:
-    return min(budget, math.ceil(budget * (FIRST_SHARE + (1 - FIRST_SHARE) * progress / SPENT_BY)))
+    share = FIRST_SHARE + (1 - FIRST_SHARE) * progress / SPENT_BY
+    return min(budget, math.ceil(round(budget * share, 6)))
 
 
 class Journal:

@@ -45,7 +45,7 @@ def test_ircr_worked_and_safe_when_every_game_scores_the_same():
         (ppo, {"reward": "dense"}),
         (ppo, {"reward": "terminal"}),
         (rrd, {"method": "least-squares"}),
-        (rrd, {"method": "rrd", "unbiased": False}),
+        (rrd, {"method": "rrd", "unbiased": False, "sampled_steps": 8}),
         (rrd, {"method": "rrd", "unbiased": True}),
         (rrd, {"method": "ircr"}),
     ],

@@ -58,7 +58,7 @@ def test_it_learns_what_the_judge_likes_and_says_so_and_the_opposite_when_revers
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_papers_critic_learns_too(toy, sign):
     judge = prefers(f"lambda g: {sign} * g.score")
-    errl.train(toy(judge=judge, rating="game", rating_passes=2, rating_learning_rate=3e-3, total_timesteps=30_000))
+    errl.train(toy(judge=judge, rating="game", total_timesteps=20_000))
     assert sign * recent("score") > 6
 
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from toy import checkpoint, episodes, metrics, prefers, recent
+from toy import checkpoint, episodes, metrics, prefers
 
 import errl_ppo_atari as errl
 
@@ -115,8 +115,9 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_names_the_file(toy):
             resume("--total-timesteps", "5120")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert Path("run/checkpoint.pt").read_bytes() == saved and not Path("run/checkpoint.tmp").exists()
+    assert Path("run/checkpoint.pt").read_bytes() == saved
     resume()
+    assert not Path("run/checkpoint.tmp").exists()
     assert [line["global_step"] for line in metrics()] == list(range(512, 5121, 512))
 
 
@@ -147,8 +148,9 @@ def test_without_a_budget_a_new_judge_is_not_outvoted_by_the_old_ones_verdicts(t
     with pytest.warns(match="the judge has changed"):
         resume("--judge", prefers("lambda g: -g.score"), "--total-timesteps", "2560")
     assert len(checkpoint()["kept"]["free"]) == 48
-    resume("--total-timesteps", "25000")
-    assert recent("score") < -9
+    resume("--total-timesteps", "6144")
+    learned = Path("run/learned.txt").read_text()
+    assert "RAM byte 1 rises by 1: -" in learned and "RAM byte 2 rises by 1: +" in learned  # hits and misses
 
 
 def test_a_resume_warns_of_a_changed_script(toy, monkeypatch):

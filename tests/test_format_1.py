@@ -133,10 +133,12 @@ def test_it_evaluates_films_and_reports_with_no_file_changed(name):
     assert contents(name).items() >= files.items()
 
 
-@pytest.mark.parametrize("script, kept", [(errl, "answers"), (pbrl, "store")], ids=["errl", "pbrl"])
-def test_it_lends_its_answers(script, kept):
-    unpack("errl_budget"), unpack("pbrl")
+@pytest.mark.parametrize(
+    "script, kept, lender, count", [(errl, "answers", "pbrl", 29), (pbrl, "store", "errl_budget", 15)]
+)
+def test_it_lends_its_answers(script, kept, lender, count):
+    unpack(lender)
     args = script.Args(env_id="Breakout-v5", run_dir="run", num_envs=2, total_timesteps=1, label_budget=0)
-    script.train(replace(args, labels_from=["errl_budget", "pbrl"]))
-    verdicts = [line["verdict"] for run in ("errl_budget", "pbrl") for line in lines("labels", run)]
-    assert [match[2] for match in checkpoint()["kept"][kept]] == verdicts and len(verdicts) == 15 + 29
+    script.train(replace(args, labels_from=[lender]))
+    verdicts = [line["verdict"] for line in lines("labels", lender)]
+    assert [match[2] for match in checkpoint()["kept"][kept]] == verdicts and len(verdicts) == count

@@ -68,7 +68,7 @@ def test_words_arrive_intact_and_a_failure_stops_no_other_and_is_named():
     assert result.returncode == 1 and result.stderr.count("failed: ") == 1
     assert "__13; see" in result.stderr and "error: unlucky" in result.stderr
     (start,) = starts(2)
-    flags = "--env-id Pong-v5 --seed 2 --total-timesteps 5000000 --num-threads 3 --track --run-dir".split()
+    flags = "--env-id Pong-v5 --seed 2 --total-timesteps 2000000 --num-threads 3 --track --run-dir".split()
     assert start["argv"][:-1] == ["--note", AWKWARD, *flags] and Path(start["argv"][-1]).parent == OUT.resolve()
     assert (start["env"]["WANDB_RUN_GROUP"], start["env"]["WANDB_TAGS"]) == ("mine", "mine,Pong-v5")
 
@@ -150,6 +150,6 @@ def test_the_sweeps_have_their_runs_and_share_those_that_are_the_same():
         runs = [shlex.split(line) for line in said.splitlines()[:-1]]
         folders[path.stem] = {words[-1] for words in runs}
         assert all((ROOT / words[2]).exists() for words in runs)
-    sizes = {"figure2": 48, "ceilings": 8, "figure3": 15, "figure4": 15, "hidden_score": 6, "budgets": 30}
+    sizes = {"figure2": 48, "ceilings": 8, "figure3": 15, "figure4": 15, "hidden_score": 6, "budgets": 27}
     assert {name: len(runs) for name, runs in folders.items()} == sizes
     assert len(folders["figure2"] & folders["figure3"] & folders["hidden_score"]) == 3
