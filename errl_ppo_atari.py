@@ -831,8 +831,8 @@ def main(train: Callable = train, settings: type = Args) -> None:
         if STOP.at_once or STOP.signals.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait either
             raise KeyboardInterrupt
 
-    for number in signal.Signals:
-        if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+    for number in signal.Signals:  # under nohup, SIGHUP stays ignored
+        if number.name in "SIGINT SIGTERM" or number.name == "SIGHUP" and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
     warnings.showwarning = lambda message, *_: tqdm.write(f"warning: {message}", sys.stderr)  # type: ignore
     try:
