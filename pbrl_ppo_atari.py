@@ -97,6 +97,7 @@ class Args(RunArgs):
     """Learn an Atari game from a judge who says which of two clips, or whole games, was better."""
 
     judge: str = "auto"  # a built-in rule or file.py:function; auto is the paper's rule for the game, else score
+    total_timesteps: int = 5_000_000  # agent steps of four frames; a larger number extends a resumed run
     segment_length: int = 25  # steps in a clip; 0 asks about whole games, which from RAM lowers the default --sparsity
     label_budget: int = 5500  # the most questions that the run may ask; a resume may change it
     labels_from: Sequence[str] = ()  # run folders whose answers to learn from as well
