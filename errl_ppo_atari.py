@@ -10,26 +10,22 @@
 Equations are those of "ELO-Rated Sequence Rewards". The tally is ours and --paper is the paper's: see docs/errl.md.
 """
 
-import difflib
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import io
 import json
 import math
 import os
-import re
 import signal
 import sys
 import time
 import warnings
 import zipfile
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -43,7 +39,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
-PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)  # the defaults from pixels
+PACKAGE = importlib.util.find_spec("preference_rl")  # the default command can do without it
+PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=8, input_coef=0.0)  # the defaults from pixels
 
 
 @dataclass(init=False)
@@ -57,29 +54,30 @@ class RunArgs:
     total_timesteps: int = 2_000_000  # agent steps of four frames; a larger number extends a resumed run
     seed: int = 1  # seeds the networks, the sampling and every environment
     device: str = "auto"  # a torch device; auto is the GPU when there is one
-    num_threads: int = 0  # cores to use; 0 is all of them
+    num_threads: int = 0  # cores to use; 0 is all that the process may use
     overlap: bool = False  # play the next rollout while learning from this one
     compile: bool = False  # torch.compile the agent, with CUDA graphs on a GPU
     run_dir: str = ""  # where the run is kept; by default a new folder under runs/
+    exp_name: str = ""  # the method's name in reports
     resume: bool = False  # carry on the run in --run-dir, with its settings
     track: bool = False  # send the metrics to Weights & Biases
     wandb_project_name: str = "preference-rl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
     layer_norm: bool = True  # in the agent's hidden layers, from RAM
     num_envs: int = 32  # games in play
-    num_steps: int = 128  # steps of each in an iteration
+    num_steps: int = 64  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.8  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
-    num_minibatches: int = 8  # gradient steps in each
+    num_minibatches: int = 4  # gradient steps in each
     clip_coef: float = 0.2  # PPO's clip on the probability ratio
-    ent_coef: float = 0.01  # weight of the entropy bonus
+    ent_coef: float = 0.02  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the baseline's loss
     input_coef: float = 3e-4  # weight of the penalty on each input that the agent reads
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
-    judge_hash = None  # not a setting: the SHA-256 of the judge's file, if it has one
+    judge_hash = None  # not a setting: the SHA-256 of the judge's code, if it is not built in
 
     def __init__(self: Any, **given: Any):
         for name in given.keys() - asdict(self):
@@ -94,7 +92,7 @@ class RunArgs:
 class Args(RunArgs):
     """Learn an Atari game from a judge who says which of two whole games was better."""
 
-    judge: str = "auto"  # a built-in rule or file.py:function; auto is the paper's rule for the game, else score
+    judge: str = "auto"  # a rule, person, a teacher or file.py:function; auto is the paper's rule for the game
     label_budget: int | None = None  # the most questions that the run may ask; a resume may change it
     labels_from: Sequence[str] = ()  # run folders whose answers to learn from as well
     round_size: int = 5  # under a budget, the fewest questions at a sitting
@@ -103,7 +101,7 @@ class Args(RunArgs):
     eta: float = 0.01  # Elo's temperature, per step of the mean game
     k_factor: float = 0.04  # K as a fraction of the temperature
     sparsity: float = 0.02  # weight of the penalty on the tally's weights
-    rating_passes: int = 8  # passes an iteration
+    rating_passes: int = 4  # passes an iteration
     rating_games: int = 512  # games drawn for a pass: the paper's N
     rating_learning_rate: float = 1.3e-4  # Adam's, for the critic
     replay_games: int = 512  # without a budget, games whose matches are kept
@@ -116,12 +114,15 @@ class Args(RunArgs):
         ("paper", True): dict(
             rating="game",
             num_envs=60,
+            num_steps=128,
+            num_minibatches=8,
             learning_rate=1e-4,
             rating_learning_rate=1e-4,
             anneal_lr=False,
             layer_norm=False,
             input_coef=0.0,
             gae_lambda=0.95,
+            ent_coef=0.01,
         ),
     }
     limits = {
@@ -238,9 +239,9 @@ class DeepCritic(nn.Module):  # the paper's: G(s, a) on stacked frames, over who
 
 
 class Rater:  # asks the judge about finished games, keeps the verdicts, and fits the critic to them
-    def __init__(self, args: Args, judge: Callable, run: "Run"):
-        self.args = args
-        self.judge = judge
+    def __init__(self, run: "Run"):
+        self.args = args = run.args
+        self.judge = run.judge
         self.rng = run.rng
         self.tally = args.rating == "tally"
         kind = TallyCritic if self.tally else DeepCritic
@@ -250,10 +251,10 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         self.replay: deque = deque(maxlen=128)  # the newest games
         self.new_games = 0
         self.parts = {"critic": self.critic, "critic_optimizer": self.optimizer}  # these and `kept` are checkpointed
-        self.kept = SimpleNamespace(answers=[], free=[], held_out=[], questions=0)  # `free`: matches without a budget
+        self.kept = SimpleNamespace(answers={}, free=[], held_out=[], questions=0)  # `free`: matches without a budget
         self.journal: Any = None
         if args.label_budget is not None or args.labels_from:
-            self.journal = package("journal").Journal(globals(), args, judge, self.kept, self.entry)
+            self.journal = package("journal").Journal(THIS, run, self)
 
     def entry(self, game: "Game", states: NDArray) -> Any:
         return SimpleNamespace(game=game, record=self.critic.record(cells(states), game.actions))
@@ -276,27 +277,27 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
             ring[::4] = self.rng.choice(games[:-ROUND_GAMES], 4, replace=False)
         return [(ring[i % ROUND_GAMES], ring[(i + 1 + i // ROUND_GAMES) % ROUND_GAMES]) for i in range(count)]
 
-    def keep(self, matches: list, verdicts: Iterable) -> None:
-        for a, b, result in verdicts:
-            length = max(a.game.length, b.game.length)
-            if result is not None:
-                matches.append((a.record, b.record, result, length))
-            if result in (0, 1):
-                ratings, _, _ = self.critic([a.record, b.record], np.full(2, length))
-                self.kept.held_out.append(ratings.argmin().item() == result)  # the critic has not trained on it yet
-                del self.kept.held_out[:-100]
+    def match(self, a: Any, b: Any, result: float) -> tuple:
+        length = max(a.game.length, b.game.length)
+        if result != 0.5:
+            ratings, _, _ = self.critic([a.record, b.record], np.full(2, length))
+            self.kept.held_out.append(ratings.argmin().item() == result)  # the critic has not trained on it yet
+            del self.kept.held_out[:-100]
+        return a.record, b.record, result, length
 
     def ask_round(self, progress: float) -> list:  # asks what is due, and returns every match that is kept
         kept = self.kept
         if self.journal:
-            self.keep(kept.answers, self.journal.ask_round(progress, self.shuffled_pairs))
+            self.journal.ask_round(progress, self.shuffled_pairs)
         if self.args.label_budget is None:
-            pairs = self.shuffled_pairs(ROUND_QUESTIONS)
-            kept.questions += len(pairs)
-            self.keep(kept.free, ((a, b, self.judge(a.game, b.game)) for a, b in pairs))
+            for a, b in self.shuffled_pairs(ROUND_QUESTIONS):
+                result = self.judge(a.game, b.game)
+                kept.questions += 1
+                if result is not None:
+                    kept.free.append(self.match(a, b, result))
             half = self.args.replay_games * ROUND_QUESTIONS // ROUND_GAMES // 2
             del kept.free[half:-half]  # the first matches stay, and recall what it took to improve
-        return kept.answers + kept.free
+        return [*kept.answers.values(), *kept.free]
 
     def rating_pass(self, matches: list) -> dict:
         drawn = [matches[i] for i in self.rng.choice(len(matches), self.args.rating_games // 2)]
@@ -325,19 +326,18 @@ class Rater:  # asks the judge about finished games, keeps the verdicts, and fit
         return REWARD_SCALE * ratings / (ratings.square().mean() + 1e-24).sqrt()  # not centred: length may matter
 
 
-def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":  # Algorithm 1
-    args = checked(args)
-    judge = load_judge(args)
-    run = Run(args)
-    rater = Rater(args, judge, run)
+def train(args: Args, judge: Callable | None = None) -> "Agent":  # Algorithm 1
+    run = Run(args, judge)
+    rater = Rater(run)
     with run.training(rater):
-        if run.judge_changed:  # the old judge's free verdicts would outvote the new one's
+        if "judge" in run.changed:  # the old judge's free verdicts would outvote the new one's
             rater.kept.free.clear()
-        while run.step < args.total_timesteps and not stopping():
+            run.save()
+        while run.progress < 1 and not STOP.signals:
             rollout = run.play()  # line 3
             rater.add_games(rollout)
-            matches = rater.ask_round(run.step / args.total_timesteps)
-            metrics = {"elo/questions": rater.kept.questions} | getattr(judge, "metrics", {})
+            matches = rater.ask_round(run.progress)
+            metrics = {"elo/questions": rater.kept.questions}
             if any(result != 0.5 for _, _, result, _ in matches):
                 for _ in range(args.rating_passes):
                     metrics |= rater.rating_pass(matches)  # lines 4 to 9
@@ -345,28 +345,21 @@ def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":  # 
             elif rater.kept.questions:
                 warnings.warn("the actor waits: the judge has only drawn or passed so far")
             run.log(rollout, metrics)
-    if rater.tally:
-        learned = rater.critic.summary() or f"nothing yet: rating waits for {ROUND_GAMES} games and a winner\n"
-        print(f"the rating values most:\n{learned}")
-        write(run.dir / "learned.txt", learned)
+        if rater.tally:
+            learned = rater.critic.summary() or f"nothing yet: rating waits for {ROUND_GAMES} games and a winner\n"
+            tqdm.write(f"the rating values most:\n{learned}")
+            write(run.dir / "learned.txt", learned)
     return run.agent
 
 
 # ======== From here on, the ERRL and PBRL scripts are the same: judges, games, PPO and the run folder ========
-LIMITS = {
-    "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
-    "ent_coef vf_coef input_coef num_threads": (0, 1000),
-    "gamma gae_lambda": (0, 1),
-    "seed": (0, 2**63),
-    "total_timesteps": (1, 1_000_000_000_000),
-    "max_episode_steps": (1, 1_000_000),
-    "num_envs num_steps num_minibatches update_epochs": (1, 10_000),
-    "stacked_frames": (2, 16),
-}
-REMOVED = r"--(restart.step|linear.step|smoothness|rating.average|rating.states|kept.states|rating[ =]state)\b"
-MAY_CHANGE = "total_timesteps|judge|label_budget|round_size|device|num_threads|overlap|compile|run_dir|res|track|wandb"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_SECONDS = 20
+THIS = sys.modules[__name__]
+CORES: Any = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+STEP: Any = np.dtype(  # a state and the step that led to it. The last two are filled only with sticky actions
+    [("ram", "128u1"), ("lives", "i2"), ("rewards", "f4"), ("actions", "i1"), ("inputs", "4i1"), ("checksum", "u4")]
+)
 STOP: Any = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
 RANKS: dict = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
     "score": lambda game: game.score,
@@ -395,67 +388,59 @@ def as_run_error(subject: object) -> Iterator:
         raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
-def package(name: str) -> Any:  # what the default command does not need; it is handed this script's globals()
+def package(name: str) -> Any:
     with as_run_error("these settings need the package preference_rl: put it beside this script, or install it"):
         return importlib.import_module(f"preference_rl.{name}")
 
 
-def checked(args: Any) -> Any:  # refuses settings that cannot work, and spells out the game, folder and judge
-    for names, (low, high) in (LIMITS | args.limits).items():
-        for name in names.split():
-            value = getattr(args, name)
-            if value is not None and not low <= value <= high:
-                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
-    games = [name for name, spec in envpool.registration.registry.specs.items() if "envpool.atari" in spec]
+def checked(args: Any) -> Any:  # spells out the game, folder and judge; the package refuses what cannot work
     args = replace(args, env_id=args.env_id.removeprefix("ALE/"))
-    if args.env_id not in games:
-        nearest = difflib.get_close_matches(args.env_id.replace("NoFrameskip", ""), games, cutoff=0)
-        raise RunError(f"--env-id {args.env_id} is not one of EnvPool's Atari games; the nearest is {nearest[0]}")
     name = f"{args.env_id}__{args.algorithm}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     args.run_dir = os.path.expanduser(args.run_dir or f"runs/{name}")
     if args.judge == "auto":
         args.judge = PAPER_JUDGES.get(args.env_id, "score")
-    if args.judge not in RANKS or args.labels_from or args.label_budget == 0 or args.hide_score or args.track:
-        package("settings").check(globals(), args)
+    if PACKAGE:
+        package("settings").check(THIS, args)
     return args
 
 
-@dataclass
-class Game:  # what a judge sees. To replay it, seed one environment, reset it `resets` times and feed it `inputs`
-    score: float
-    length: int
-    rewards: NDArray
-    actions: NDArray
-    cut: bool  # stopped by the cap
-    env_id: str
-    env_seed: int
-    resets: int
-    inputs: NDArray  # a row for each step: its action or, with sticky actions, that of each of its four frames
-    checksum: int  # the CRC-32 of the RAM after each input
-
-
-def load_judge(args: Args) -> Callable:  # a judge gives 1 if the first game is better, 0 if the second, 0.5 or None
-    if args.judge not in RANKS:
-        return package("judges").FileJudge(globals(), args)
+def load_judge(args: Args, judge: Callable | None = None) -> Callable:  # 1: a is better; 0: b is; 0.5; None: a pass
+    if judge or args.judge not in RANKS:
+        return package("judges").Judge(THIS, args, judge)
     rank = RANKS[args.judge]
     return lambda a, b: 0.5 if rank(a) == rank(b) else float(rank(a) > rank(b))
 
 
+@dataclass
+class Game:  # or a clip, which is the last `length` of its steps
+    steps: NDArray  # a STEP for each state since the last reset
+    length: int
+    cut: bool  # stopped by the cap
+    env_seed: int
+    resets: int  # of its environment so far
+
+    def __post_init__(self) -> None:
+        own = self.steps[-self.length :]
+        self.actions = own["actions"]
+        self.rewards = own["rewards"]
+        self.score = float(self.rewards.sum())
+
+
 def make_pool(args: Any, seeds: list) -> Any:
-    pool = envpool.make_gymnasium(
-        args.env_id,
+    options = dict(
         num_envs=len(seeds),
         seed=seeds,
-        num_threads=args.num_threads,
-        frame_skip=1 if args.sticky_actions else 4,
+        num_threads=args.num_threads or CORES,
         stack_num=1,
-        max_episode_steps=2**30,  # Atari.step applies the cap
-        render_mode="rgb_array",  # costs nothing until a tool asks for the screen
-        **dict(img_height=1, img_width=1, use_inter_area_resize=False) if args.obs == "ram" else {},
+        max_episode_steps=2**30,  # `play` applies the cap
     )
-    if args.hide_score or args.sticky_actions or args.judge == "sudden-death":
-        return package("rules").ChangedPool(args, pool, seeds)
-    return pool
+    if args.obs == "ram":
+        options.update(img_height=1, img_width=1, use_inter_area_resize=False)
+    new_rules = args.hide_score or args.sticky_actions or args.judge == "sudden-death"
+    if new_rules or PACKAGE and args.obs == "pixels":
+        return package("rules").ChangedPool(args, options)
+    with as_run_error(f"--env-id {args.env_id} is not one of EnvPool's Atari games"):
+        return envpool.make_gymnasium(args.env_id, **options)
 
 
 class Atari:  # the games in play. The caller resets a finished one at once, so EnvPool's late reset never happens
@@ -466,44 +451,37 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
         self.seeds = rng.choice(2**31, args.num_envs, replace=False).tolist()  # one number would share games among runs
         self.pool = make_pool(args, self.seeds)
         self.num_actions = self.pool.action_space.n
-        self.frames = self.observe(*self.pool.reset(self.ids)).repeat(args.stacked_frames, 1)
-        self.lengths, self.checksums, self.finished = np.zeros((3, args.num_envs), int)
-        columns = "f4,i1,4i1" if args.sticky_actions else "f4,i1,(1,)i1"  # a step's reward, action and inputs
-        self.steps = np.zeros((args.num_envs, args.max_episode_steps), columns)
+        self.steps = np.zeros((args.num_envs, args.max_episode_steps + 1), STEP)
+        self.lengths, self.resets = np.zeros((2, args.num_envs), int)
+        self.frames = self.reset(self.ids).repeat(args.stacked_frames, 1)
 
     def observe(self, screen: NDArray, info: dict) -> NDArray:
-        return info["ram"][:, None] if self.args.obs == "ram" else screen
+        if self.args.obs == "pixels":
+            return screen
+        return info.get("seen_ram", info["ram"])[:, None]  # --hide-score gives the first
 
-    def reset(self, ids: NDArray) -> None:
-        self.frames[ids] = self.observe(*self.pool.reset(ids))
+    def record(self, ids: NDArray, info: dict) -> None:  # for judges and logs alone
+        for name in info.keys() & STEP.fields:
+            self.steps[name][ids, self.lengths[ids]] = info[name]
+
+    def reset(self, ids: NDArray) -> NDArray:
+        screen, info = self.pool.reset(ids)
         self.lengths[ids] = 0
-        self.checksums[ids] = 0
-        self.finished[ids] += 1
+        self.resets[ids] += 1
+        self.record(ids, info)
+        return self.observe(screen, info)
 
     def step(self, actions: NDArray) -> NDArray:
-        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)  # the rewards go to judges and logs alone
-        self.frames = np.hstack([self.frames[:, 1:], self.observe(screen, info)])
-        inputs = info.get("inputs", actions)
-        self.steps[self.ids, self.lengths] = list(zip(rewards, actions, inputs, strict=True))
-        self.checksums[:] = list(map(zlib.crc32, info.get("true_ram", info["ram"]), self.checksums))
+        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)
+        newest = self.observe(screen, info)
+        self.frames = np.hstack([self.frames[:, 1:], newest])
         self.lengths += 1
+        self.record(self.ids, info | dict(rewards=rewards, actions=actions))
         return ended
 
     def game(self, i: int, cut: bool) -> Game:
-        steps = self.steps[i, : self.lengths[i]]
-        rewards, actions, inputs = (steps[name].copy() for name in steps.dtype.fields)
-        return Game(
-            rewards.sum().item(),
-            len(steps),
-            rewards,
-            actions,
-            cut,
-            self.args.env_id,
-            self.seeds[i],
-            self.finished.item(i) + 1,
-            inputs,
-            self.checksums.item(i),
-        )
+        steps = self.steps[i, : self.lengths[i] + 1].copy()
+        return Game(steps, len(steps) - 1, cut, self.seeds[i], self.resets[i])
 
 
 class Normalise(nn.Module):  # standardises each input by its running mean and variance
@@ -536,14 +514,15 @@ def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> Any:
         layers.append(layer_init(nn.Linear(inputs, size)))
         if layer_norm:
             layers.append(nn.LayerNorm(size, elementwise_affine=False))
-        layers.append(nn.ReLU())
+        layers.append(nn.ReLU(True))
         inputs = size
     return nn.Sequential(*layers, layer_init(nn.Linear(inputs, sizes[-1]), gain))
 
 
 def cnn(frames: int, width: int, outputs: int) -> Any:
     layers = []
-    for shape in (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1):
+    wide = 2 * width
+    for shape in (frames, width, 8, 4), (width, wide, 4, 2), (wide, wide, 3, 1):
         layers += [layer_init(nn.Conv2d(*shape)), nn.ReLU(True)]
     layers += [nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True)]
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore
@@ -554,7 +533,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         super().__init__()
         frames = args.stacked_frames
         self.ram = args.obs == "ram"
-        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu._is_avx512_bf16_supported()
         self.normalise = Normalise(128 * frames) if self.ram else Normalise(frames, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(frames, 32, 512)
         sizes = [128 * frames, 128, 128] if self.ram else [512]
@@ -563,7 +542,8 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
 
     def inputs(self, obs: NDArray) -> Tensor:
         if self.ram:  # the newest bytes, and their changes
-            obs = np.c_[obs[:, -1], np.diff(obs, axis=1).view("i1").reshape(len(obs), -1)]
+            changes = np.diff(obs, axis=1).view("i1")
+            obs = np.c_[obs[:, -1], changes.reshape(len(obs), -1)]
         return torch.as_tensor(obs, device=self.normalise.mean.device)
 
     def forward(self, x: Tensor) -> tuple:
@@ -587,7 +567,6 @@ class Rollout:  # each array has a row for each step of each environment
     logprobs: NDArray
     values: NDArray
     next_obs: NDArray
-    checksums: NDArray
 
 
 @torch.no_grad()
@@ -600,13 +579,13 @@ def play(envs: Atari, agent: Agent, num_steps: int) -> Rollout:
         actions = (logprobs + envs.rng.gumbel(size=logprobs.shape)).argmax(1)  # a draw from the softmax
         ended = envs.step(actions)
         over = ended | (envs.lengths == envs.args.max_episode_steps)
-        steps.append((obs, actions, logprobs[envs.ids, actions], values, envs.frames.copy(), envs.checksums.copy()))
+        steps.append((obs, actions, logprobs[envs.ids, actions], values, envs.frames.copy()))
         for i in envs.ids[over | (t == num_steps)]:
             game = envs.game(i, cut=over.item(i) and not ended[i])
             rows = i + len(obs) * np.arange(t)[-game.length :]
             stretches.append(Stretch(i, rows, game, over[i]))
         if any(over):
-            envs.reset(envs.ids[over])
+            envs.frames[over] = envs.reset(envs.ids[over])
     return Rollout(stretches, *map(np.concatenate, zip(*steps, strict=True)))
 
 
@@ -623,16 +602,21 @@ def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list
 def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
     args = run.args
     agent = run.agent
+    rate = args.learning_rate
+    if args.anneal_lr:
+        rate *= 1 - run.progress
+    run.optimizer.param_groups[0]["lr"] = rate
     last_rows = [stretch.rows[-1] for stretch in rollout.stretches]
     _, last_values = agent.forward(agent.inputs(rollout.next_obs[last_rows]))  # not compiled: its size varies
     gae = advantages(args, rollout, rewards.tolist(), last_values.tolist())
     standardised = (gae - gae.mean()) / (gae.std() + 1e-8)
     columns = rollout.actions, rollout.logprobs, standardised, gae + rollout.values
-    data = [agent.inputs(rollout.obs)] + [torch.as_tensor(column, device=run.device) for column in columns]
+    data = [torch.as_tensor(column, device=run.device) for column in columns]
+    inputs = agent.inputs(rollout.obs)
     for _ in range(args.update_epochs):
         for batch in torch.randperm(len(gae)).chunk(args.num_minibatches):
-            x, actions, old_logprobs, advantage, returns = (column[batch] for column in data)
-            logprobs, values = agent(x)
+            actions, old_logprobs, advantage, returns = (column[batch] for column in data)
+            logprobs, values = agent(inputs[batch])
             log_ratio = logprobs.gather(1, actions[:, None])[:, 0] - old_logprobs
             ratio = log_ratio.exp()
             clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
@@ -646,6 +630,7 @@ def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             run.optimizer.step()
     return {
+        "charts/learning_rate": rate,
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
@@ -680,9 +665,10 @@ def load_checkpoint(path: Path) -> dict:
         return torch.load(path, "cpu")  # tensors and plain values only: it runs no code
 
 
-class Run:  # the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
-    def __init__(self, args: Any):
-        self.args = args
+class Run:  # the judge, the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
+    def __init__(self, args: Any, judge: Callable | None = None):
+        self.args = args = checked(args)
+        self.judge = load_judge(args, judge)
         self.dir = Path(args.run_dir)
         with as_run_error(f"--device {args.device} is not available"):
             self.device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
@@ -692,69 +678,82 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         files = set(os.listdir(self.dir)) - {".lock", "config.tmp"}
         if files and not args.resume:
             raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
+        self.config: dict = {"id": os.urandom(8).hex(), "starts": []}
+        if args.resume:
+            self.config = read_config(args)
         self.state: dict = {
             "format_version": FORMAT_VERSION,
             "step": 0,
             "seconds": 0,
             "recent": [],  # games
-            "sizes": {"episodes.csv": 0, "metrics.jsonl": 0},
+            "sizes": {},  # of the logs
         }
         if files & {"checkpoint.pt", "episodes.csv"}:
             self.state = load_checkpoint(self.dir / "checkpoint.pt")
         self.step = self.state["step"]
-        self.rng = np.random.default_rng([args.seed, self.step])  # a resume must not play the first games again
+        self.rng = np.random.default_rng([args.seed, len(self.config["starts"])])  # each start plays new games
         torch.manual_seed(self.rng.integers(2**63))
-        torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
+        torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or CORES)
         torch.set_flush_denormal(True)  # weights that a penalty drives to zero would slow the CPU
         self.envs = Atari(args, *self.rng.spawn(1))
         self.agent = Agent(args, self.envs.num_actions).to(self.device)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
-        self.next_rollout = lambda: play(self.envs, self.agent, args.num_steps)
-        self.trackers: list = []
+        self.play = lambda: play(self.envs, self.agent, args.num_steps)
+        self.listeners: list = []
+        self.changed: list = []  # of "script" and "judge", since the last start
 
-    def write_config(self) -> None:
+    @property
+    def progress(self) -> float:
+        return self.step / self.args.total_timesteps
+
+    def record_start(self) -> None:
         args = self.args
-        script = Path(inspect.getfile(type(args)))
-        config: dict = {
-            "format_version": FORMAT_VERSION,
-            "algorithm": args.algorithm,
+        script = Path(inspect.getfile(type(args))).resolve()
+        source = script.read_bytes()
+        hashes = dict(script=hashlib.sha256(source).hexdigest(), judge=args.judge_hash or args.judge)
+        self.changed = [name for name, old in self.config.get("hashes", {}).items() if old != hashes[name]]
+        for name in self.changed:
+            warnings.warn(f"the {name} has changed since this run last started")
+        start = {
+            "step": self.step,
+            "device": self.device,
             "args": asdict(args),
-            "script": script.name,
-            "hashes": {"script": hashlib.sha256(script.read_bytes()).hexdigest(), "judge": args.judge_hash},
-            "versions": {name: version(name) for name in ("torch", "envpool", "numpy")},
+            "hashes": hashes,
         }
-        old = read_config(args) if args.resume else config
-        self.id = config["id"] = old.get("id", os.urandom(8).hex())
-        self.judge_changed = old["args"].get("judge", "") != args.judge or old["hashes"]["judge"] != args.judge_hash
-        if self.judge_changed or old["hashes"] != config["hashes"]:
-            warnings.warn(f"the {'judge' if self.judge_changed else 'script'} has changed since this run last started")
-        write(self.dir / "config.json", json.dumps(config, indent=2))
+        self.config["starts"].append(start)
+        self.config |= start
+        self.config.update(format_version=FORMAT_VERSION, algorithm=args.algorithm, script=str(script))
+        write(self.dir / "config.json", json.dumps(self.config, indent=2))
+        write(self.dir / "script.py", source)
 
     @contextmanager
     def training(self, learner: Any) -> Iterator:  # restores the checkpoint; on the way out saves it, whatever happened
-        with self.lock, ExitStack() as self.closing:
-            self.parts = {"agent": self.agent, "optimizer": self.optimizer} | learner.parts
+        args = self.args
+        with self.lock, ExitStack() as closing:
+            self.parts = dict(agent=self.agent, optimizer=self.optimizer) | learner.parts
             with as_run_error(f"the checkpoint in {self.dir} does not fit this script"):
                 if self.state["format_version"] < FORMAT_VERSION:
-                    package("migrate").resume(globals(), self, learner)
+                    package("migrate").resume(THIS, self, learner)
                 for name in self.parts.keys() & self.state:
                     self.parts[name].load_state_dict(self.state[name])
             vars(learner.kept).update(self.state.get("kept", {}))
             self.state["kept"] = vars(learner.kept)
-            self.write_config()
+            if self.progress < 1:  # a start that trains nothing leaves the record as it was
+                self.record_start()
             self.save()
-            self.closing.callback(self.save)
             self.sizes = self.state["sizes"]
-            for name, size in self.sizes.items():  # the logs are cut back to the checkpoint
+            for name in "episodes.csv", "metrics.jsonl":  # the logs are cut back to the checkpoint
                 with open(self.dir / name, "ab") as file:
-                    self.sizes[name] = file.truncate(min(size, file.tell()))
+                    size = min(self.sizes.get(name, 0), file.tell())
+                    self.sizes[name] = file.truncate(size)
             if not self.sizes["episodes.csv"]:
                 self.append("episodes.csv", "step,seconds,score,length,cut\n")
-            if self.args.track or self.args.overlap or self.args.compile:
-                package("extras").add(globals(), self)
-            tqdm.write(f"run folder: {self.dir}", sys.stderr)
+            print(f"run folder: {self.dir}; device: {self.device}", file=sys.stderr)
+            if PACKAGE or args.track or args.overlap or args.compile:
+                closing.enter_context(package("extras").added(THIS, self, learner))
+            closing.callback(self.save)
             self.started = time.monotonic() - self.state["seconds"]
-            with tqdm(total=self.args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
+            with tqdm(total=args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
                 yield
 
     def save(self) -> None:
@@ -770,59 +769,49 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         write(self.dir / name, text, "ab")
         self.sizes[name] += len(text)
 
-    def play(self) -> Rollout:
-        args = self.args
-        self.rate = args.learning_rate
-        if args.anneal_lr:
-            self.rate *= 1 - self.step / args.total_timesteps
-        self.optimizer.param_groups[0]["lr"] = self.rate
-        rollout = self.next_rollout()
+    @torch.no_grad()
+    def log(self, rollout: Rollout, metrics: dict) -> None:  # only now do the iteration's steps count
+        self.agent.normalise.update(self.agent.inputs(rollout.obs[::7]))
         self.state["seconds"] = seconds = time.monotonic() - self.started
+        recent = self.state["recent"]
         lines = ""
         for env, rows, game, over in rollout.stretches:
             if over:
-                step = self.step + rows[-1] - env + args.num_envs
+                step = self.step + rows[-1] - env + self.args.num_envs
                 lines += f"{step},{seconds:.2f},{game.score:.0f},{game.length},{game.cut:d}\n"
-                self.state["recent"] += [(game.score, game.length, game.cut)]
-        del self.state["recent"][:-100]
+                recent.append((game.score, game.length, game.cut))
+        del recent[:-100]
         self.append("episodes.csv", lines)
         self.step += len(rollout.obs)
-        return rollout
-
-    @torch.no_grad()
-    def log(self, rollout: Rollout, metrics: dict) -> None:
-        self.agent.normalise.update(self.agent.inputs(rollout.obs[::7]))
-        score, length, cut = torch.tensor(self.state["recent"]).view(-1, 3).mean(0)
+        score, length, cut = torch.tensor(recent).view(-1, 3).mean(0)
         if cut == 1:
             warnings.warn("every recent game hit the cap, so all have one length: consider --max-episode-steps")
+        metrics = getattr(self.judge, "metrics", {}) | metrics
         metrics |= {
             "charts/episodic_return": score,
             "charts/episodic_length": length,
             "charts/cut_share": cut,
-            "charts/SPS": self.step // self.state["seconds"],
-            "charts/learning_rate": self.rate,
+            "charts/SPS": self.step // seconds,
         }
-        metrics = {"global_step": self.step} | {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
+        metrics = {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
+        metrics["global_step"] = self.step
         self.append("metrics.jsonl", json.dumps(metrics) + "\n")
-        for track in self.trackers:
-            track(metrics)
-        self.bar.set_postfix(score=f"{score:.1f}", refresh=False)
+        self.bar.set_postfix(score=float(score), refresh=False)
+        for listener in self.listeners:
+            listener(rollout, metrics)
         self.bar.update(len(rollout.obs))
         if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
 
 
 def parse_args(argv: list, settings: Any = Args) -> Any:  # over the defaults or, on a resume, the run's own settings
-    for flag in re.findall(REMOVED, " ".join(argv)):
-        raise RunError(f"--{flag} is no longer needed: leave it out. CHANGELOG.md says what took its place")
+    if PACKAGE:
+        argv = package("settings").flags(THIS, argv, settings)
     args = tyro.cli(settings, args=argv)
     given = {name: value for name, value in asdict(args).items() if value != getattr(settings, name)}
-    stored = read_config(args)["args"] if args.resume else {}
-    args = checked(tyro.cli(settings, args=argv, default=settings(**stored or given)))
-    for name, value in stored.items():
-        if not re.match(MAY_CHANGE, name) and getattr(args, name) != value:
-            raise RunError(f"a resume cannot change --{name.replace('_', '-')}, which was {value}")
-    return args
+    if args.resume:
+        given = read_config(args)["args"]
+    return tyro.cli(settings, args=argv, default=settings(**given))
 
 
 def main(train: Callable = train, settings: type = Args) -> None:

@@ -11,7 +11,6 @@
 The method is that of Christiano et al. 2017, with equations numbered as in "ELO-Rated Sequence Rewards": docs/pbrl.md.
 """
 
-import difflib
 import hashlib
 import importlib.util
 import inspect
@@ -19,7 +18,6 @@ import io
 import json
 import math
 import os
-import re
 import signal
 import sys
 import time
@@ -31,7 +29,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -45,7 +42,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from tqdm import tqdm
 
-PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=16, input_coef=0.0)  # the defaults from pixels
+PACKAGE = importlib.util.find_spec("preference_rl")  # the default command can do without it
+PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=8, input_coef=0.0)  # the defaults from pixels
 
 
 @dataclass(init=False)
@@ -59,29 +57,30 @@ class RunArgs:
     total_timesteps: int = 2_000_000  # agent steps of four frames; a larger number extends a resumed run
     seed: int = 1  # seeds the networks, the sampling and every environment
     device: str = "auto"  # a torch device; auto is the GPU when there is one
-    num_threads: int = 0  # cores to use; 0 is all of them
+    num_threads: int = 0  # cores to use; 0 is all that the process may use
     overlap: bool = False  # play the next rollout while learning from this one
     compile: bool = False  # torch.compile the agent, with CUDA graphs on a GPU
     run_dir: str = ""  # where the run is kept; by default a new folder under runs/
+    exp_name: str = ""  # the method's name in reports
     resume: bool = False  # carry on the run in --run-dir, with its settings
     track: bool = False  # send the metrics to Weights & Biases
     wandb_project_name: str = "preference-rl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
     layer_norm: bool = True  # in the agent's hidden layers, from RAM
     num_envs: int = 32  # games in play
-    num_steps: int = 128  # steps of each in an iteration
+    num_steps: int = 64  # steps of each in an iteration
     learning_rate: float = 1e-3  # Adam's, for PPO
     anneal_lr: bool = True  # lower it in a line to 0 at the last step
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.8  # the advantage estimate's lambda
     update_epochs: int = 3  # PPO's passes over a rollout
-    num_minibatches: int = 8  # gradient steps in each
+    num_minibatches: int = 4  # gradient steps in each
     clip_coef: float = 0.2  # PPO's clip on the probability ratio
-    ent_coef: float = 0.01  # weight of the entropy bonus
+    ent_coef: float = 0.02  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the baseline's loss
     input_coef: float = 3e-4  # weight of the penalty on each input that the agent reads
     max_grad_norm: float = 0.5  # PPO's gradient is scaled down to this norm
-    judge_hash = None  # not a setting: the SHA-256 of the judge's file, if it has one
+    judge_hash = None  # not a setting: the SHA-256 of the judge's code, if it is not built in
 
     def __init__(self: Any, **given: Any):
         for name in given.keys() - asdict(self):
@@ -96,7 +95,7 @@ class RunArgs:
 class Args(RunArgs):
     """Learn an Atari game from a judge who says which of two clips, or whole games, was better."""
 
-    judge: str = "auto"  # a built-in rule or file.py:function; auto is the paper's rule for the game, else score
+    judge: str = "auto"  # a rule, person, a teacher or file.py:function; auto is the paper's rule for the game
     total_timesteps: int = 5_000_000  # agent steps of four frames; a larger number extends a resumed run
     segment_length: int = 25  # steps in a clip; 0 asks about whole games, which from RAM lowers the default --sparsity
     label_budget: int = 5500  # the most questions that the run may ask; a resume may change it
@@ -105,17 +104,17 @@ class Args(RunArgs):
     label_noise: float = 0.1  # the share of answers that the loss takes to be random
     ensemble_size: int = 3  # reward models, each fitted to its own resample of the answers
     reward_inputs: Literal["all", "change"] = "all"  # from RAM, the bytes and their change, or the change alone
-    reward_passes: int = 8  # gradient steps an iteration
+    reward_passes: int = 4  # gradient steps an iteration
     reward_batch: int = 1600  # each draws answered pairs until they hold this many steps
     reward_learning_rate: float = 1e-3  # AdamW's, for the reward model
     sparsity: float = 1e-3  # weight of the penalty on each input that the model uses
     kept_steps: int = 5000  # steps kept of a whole game; a longer game is sampled
-    store_megabytes: float = 200  # room for answered pairs, compressed; past it, the oldest go
+    store_megabytes: float = 200  # room in memory for answered pairs, compressed; the rest stay on disk
 
     algorithm = "pbrl"
     presets = {  # a setting that brings other defaults with it
         ("segment_length", 0): dict(sparsity=1e-4),  # a game's sum is scaled down, so its rare events would drown
-        ("obs", "pixels"): PIXELS | dict(reward_passes=4, reward_batch=400, kept_steps=128, sparsity=1e-3),
+        ("obs", "pixels"): PIXELS | dict(reward_passes=2, reward_batch=400, kept_steps=128, sparsity=1e-3),
     }
     limits = {
         "reward_learning_rate": (1e-6, 1000),
@@ -135,7 +134,7 @@ CANDIDATES = 10  # pairs drawn for each that is asked by disagreement
 REWARD_SCALE = 0.15  # about the root mean square of Pong's true reward
 
 
-def segment_totals(means: Tensor, lengths: NDArray, mean_length: float) -> Tensor:
+def segment_totals(means: Tensor, lengths: Any, mean_length: float) -> Tensor:
     """The sums in equation 8, a column for each member. Long ones are scaled down, or one step would saturate it."""
     return means * means.new_tensor(lengths)[:, None] * min(1, CLIP / mean_length)
 
@@ -165,7 +164,8 @@ def normalised(x: Tensor, centre: bool) -> Tensor:
 
 def actor_reward(r: Tensor, centre: bool) -> Tensor:
     """Normalise each member, average, and set the scale. Clips leave the reward's level open; whole games fix it."""
-    return (REWARD_SCALE * normalised(normalised(r, centre).mean(1), centre)).clamp(-1, 1)
+    mean = normalised(r, centre).mean(1)
+    return (REWARD_SCALE * normalised(mean, centre)).clamp(-1, 1)
 
 
 class RewardModel(nn.Module):  # an ensemble: each member rewards a step from its two frames and its action
@@ -175,9 +175,13 @@ class RewardModel(nn.Module):  # an ensemble: each member rewards a step from it
         self.num_actions = num_actions
         self.width = 128 if self.ram and args.reward_inputs == "change" else 256
         self.normalise = Normalise(self.width) if self.ram else Normalise(2, 84, 84)
-        self.trunks = nn.ModuleList(nn.Identity() if self.ram else cnn(2, 16, 256) for _ in range(members))
-        self.heads = nn.ModuleList(mlp(self.width + num_actions, 64, 64, 1, gain=0.01) for _ in range(members))
-        self.dtype = np.dtype([("frames", "u1", (2, 128) if self.ram else (2, 84, 84)), ("action", "i1")])
+        self.trunks = nn.ModuleList()
+        self.heads = nn.ModuleList()
+        for _ in range(members):
+            self.trunks.append(nn.Identity() if self.ram else cnn(2, 16, 256))
+            self.heads.append(mlp(self.width + num_actions, 64, 64, 1, gain=0.01))
+        self.dtype = np.dtype("(2,128)u1,i1" if self.ram else "(2,84,84)u1,i1")
+        self.dtype.names = "frames", "action"
 
     def steps(self, frames: NDArray, actions: NDArray) -> NDArray:
         steps = np.empty(len(actions), self.dtype)
@@ -188,7 +192,8 @@ class RewardModel(nn.Module):  # an ensemble: each member rewards a step from it
     def inputs(self, steps: NDArray) -> Tensor:
         frames = steps["frames"]
         if self.ram:  # the newest bytes and their change, or the change alone
-            frames = np.c_[frames[:, 1], (frames[:, 1] - frames[:, 0]).view("i1")][:, -self.width :]
+            before, after = frames.swapaxes(0, 1)
+            frames = np.c_[after, (after - before).view("i1")][:, -self.width :]
         return torch.as_tensor(frames.copy(), device=self.normalise.mean.device)
 
     def forward(self, steps: NDArray) -> Tensor:
@@ -201,48 +206,25 @@ class RewardModel(nn.Module):  # an ensemble: each member rewards a step from it
     def predict(self, steps: NDArray) -> Tensor:
         return torch.cat([self(steps[i : i + 512]) for i in range(0, len(steps), 512)])
 
-    def inputs_read(self) -> Tensor:
-        """A group lasso. Many a reward fits the feedback; prefer one that reads few inputs."""
-        return torch.stack([head.get_parameter("0.weight").norm(dim=0).sum() for head in self.heads]).mean()
+    def inputs_read(self) -> Tensor:  # a group lasso: many rewards fit the answers, so prefer one that reads little
+        first_layers = torch.stack([head.get_parameter("0.weight") for head in self.heads])
+        return first_layers.norm(dim=1).sum(1).mean()
 
 
-def clips(rollout: "Rollout", length: int, rng: Any) -> Iterator:
-    """Clips that neither overlap nor leave their game, with their rows. A clip is the last steps of its `inputs`."""
+def clips(rollout: "Rollout", length: int, rng: Any) -> Iterator:  # that neither overlap nor leave their game
     for _, rows, game, _ in rollout.stretches:
-        for last in range(length + rng.integers(len(rows) % length + 1), len(rows) + 1, length):
+        offset = rng.integers(len(rows) % length + 1)
+        for last in range(offset + length, len(rows) + 1, length):
             end = game.length - len(rows) + last
-            rewards = game.rewards[end - length : end]
-            clip = replace(game, score=rewards.sum().item(), length=length, rewards=rewards, inputs=game.inputs[:end])
-            clip.actions = game.actions[end - length : end]
-            clip.cut = game.cut and end == game.length
-            clip.checksum = rollout.checksums.item(rows[last - 1])
+            clip = replace(game, steps=game.steps[: end + 1], length=length, cut=game.cut and end == game.length)
             yield clip, rows[last - length : last]
 
 
-def finished_games(rollout: "Rollout", steps: NDArray, samples: NDArray, rng: Any) -> Iterator:
-    """Each finished game with its steps or, if its row of `samples` cannot hold them all, a sample without repeats."""
-    room = samples.shape[1]
-    for env, rows, game, over in rollout.stretches:
-        times = np.arange(game.length - len(rows), game.length)
-        slots = np.where(times < room, times, rng.integers(times + 1))  # a reservoir
-        samples[env, slots[slots < room]] = steps[rows[slots < room]]
-        if over:
-            yield game, samples[env, : game.length].copy()
-
-
-def reward_correlation(rollout: "Rollout", predicted: Tensor) -> dict:
-    """For the logs alone."""
-    true = np.zeros(len(predicted))
-    for _, rows, game, _ in rollout.stretches:
-        true[rows] = game.rewards[-len(rows) :]
-    return {"reward/correlation": torch.stack([predicted, predicted.new_tensor(true)]).corrcoef()[0, 1]}
-
-
+@dataclass
 class Segment:
-    def __init__(self, game: "Game", steps: NDArray, rewards: Any = None):
-        self.game = game
-        self.steps = steps
-        self.rewards = rewards  # each member's mean over the steps, from before it was trained on them
+    game: "Game"
+    steps: NDArray
+    rewards: Any = None  # each member's mean over the steps, from before it was trained on them
 
     @cached_property
     def stored(self) -> tuple[int, bytes]:
@@ -250,97 +232,88 @@ class Segment:
 
 
 class RewardLearner:  # asks about segments, keeps the answers, and fits the ensemble to them
-    def __init__(self, args: Args, judge: Callable, run: "Run"):
-        self.args = args
-        self.judge = judge
+    def __init__(self, run: "Run"):
+        self.args = args = run.args
+        self.judge = run.judge
         self.rng = run.rng
         self.model = RewardModel(args, run.envs.num_actions, args.ensemble_size).to(run.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), args.reward_learning_rate, fused=True)
-        room = 0 if args.segment_length else min(args.kept_steps, args.max_episode_steps)
-        self.samples = np.zeros((args.num_envs, room), self.model.dtype)  # of the games in play
+        if not args.segment_length:
+            self.whole_games = package("store").WholeGames(run, self.model.dtype)
         self.recent: deque = deque(maxlen=16)  # partners for new segments, since whole games come singly
-        # A checkpoint holds these two. The store has both segments, the verdict, and each member's weight for it.
-        self.parts = {"model": self.model, "model_optimizer": self.optimizer}
-        self.kept = SimpleNamespace(store=[], held_out=[], questions=0, decided=0)
+        self.parts = {"model": self.model, "model_optimizer": self.optimizer}  # these and `kept` are checkpointed
+        self.kept = SimpleNamespace(answers={}, held_out=[], questions=0)
+        self.store: list = []  # those answers, as `match` makes them
+        self.decided = False  # whether any is no draw
         self.journal: Any = None
-        if importlib.util.find_spec("preference_rl"):
-            self.journal = package("journal").Journal(globals(), args, judge, self.kept, self.replayed)
+        if PACKAGE or args.labels_from:
+            self.journal = package("journal").Journal(THIS, run, self)
         else:
             warnings.warn("without the package preference_rl, answers are kept only in the checkpoint")
-
-    def replayed(self, game: "Game", frames: NDArray) -> Any:
-        times = np.sort(self.rng.permutation(game.length)[: self.args.kept_steps])
-        steps = self.model.steps(frames[np.c_[times, times + 1]], game.actions[times])
-        return SimpleNamespace(game=game, stored=Segment(game, steps).stored, rewards=None)  # many, so compressed
 
     def segments(self, rollout: "Rollout") -> list[Segment]:
         steps = self.model.steps(rollout.next_obs, rollout.actions)
         self.model.normalise.update(self.model.inputs(steps[::7]))
         self.predicted = self.model.predict(steps)
-        if self.args.segment_length:
-            predicted = self.predicted.cpu().numpy()
-            cut = clips(rollout, self.args.segment_length, self.rng)
-            return [Segment(clip, steps[rows], predicted[rows].mean(0)) for clip, rows in cut]
-        games = finished_games(rollout, steps, self.samples, self.rng)
-        return [Segment(game, kept, self.model.predict(kept).mean(0).cpu().numpy()) for game, kept in games]
+        if not self.args.segment_length:
+            games = self.whole_games.finished(rollout, steps)
+            return [Segment(game, kept, self.model.predict(kept).mean(0).numpy(force=True)) for game, kept in games]
+        predicted = self.predicted.numpy(force=True)
+        cut = clips(rollout, self.args.segment_length, self.rng)
+        return [Segment(clip, steps[rows], predicted[rows].mean(0)) for clip, rows in cut]
 
-    def choose(self, new: list[Segment], count: int) -> list:
-        """Pairs of a new segment and an earlier one, none twice."""
+    def choose(self, new: list[Segment], count: int) -> list:  # pairs of a new segment and an earlier one, none twice
+        count = min(count, 2 * len(new))
         pool = [*self.recent, *new]
-        first = np.arange(len(pool)).cumsum() - np.arange(len(pool))  # segment i's pairs are numbered from first[i]
-        pairs = range(first[len(self.recent)], math.comb(len(pool), 2))
-        drawn = pairs.start + self.rng.choice(len(pairs), min(len(pairs), CANDIDATES * count), replace=False)
-        later = first.searchsorted(drawn, "right") - 1
-        earlier = drawn - first[later]
-        if self.args.queries == "disagreement" and self.kept.decided:
+        old_pairs = math.comb(len(self.recent), 2)
+        pairs = np.argwhere(np.tri(len(pool), k=-1))[old_pairs:]
+        drawn = self.rng.choice(pairs, min(len(pairs), CANDIDATES * count), replace=False)
+        if self.args.queries == "disagreement" and self.decided:
             lengths = np.array([segment.game.length for segment in pool])
-            totals = segment_totals(torch.from_numpy(np.stack([s.rewards for s in pool])), lengths, lengths.mean())
-            spread = preference(totals[later], totals[earlier], 0).var(1, correction=0).numpy()
-            later, earlier = np.stack([later, earlier])[:, np.argsort(-spread, kind="stable")]
-        return [(pool[i], pool[j]) for i, j in zip(later[:count], earlier[:count], strict=True)]
+            means = torch.from_numpy(np.stack([segment.rewards for segment in pool]))
+            totals = segment_totals(means, lengths, lengths.mean())
+            later, earlier = drawn.T
+            spread = preference(totals[later], totals[earlier], 0).var(1, correction=0)
+            drawn = drawn[np.argsort(-spread.numpy(), kind="stable")]
+        return [(pool[i], pool[j]) for i, j in drawn[:count]]
 
-    def keep(self, a: Segment, b: Segment, verdict: float | None) -> None:
-        if verdict is None:
-            return
+    def match(self, a: Segment, b: Segment, verdict: float) -> tuple:
         size = self.args.ensemble_size
         weights = self.rng.poisson(size=size).tolist() if size > 1 else [1]  # its count in each member's resample
-        self.kept.store.append((a.stored, b.stored, verdict, weights))
-        self.kept.decided += verdict != 0.5
-        if verdict != 0.5 and a.rewards is not None:
-            gap = (a.game.length * a.rewards - b.game.length * b.rewards).sum()
-            self.kept.held_out = [*self.kept.held_out[-99:], bool(gap > 0) == verdict]
+        if verdict != 0.5 and a.rewards is not None and b.rewards is not None:
+            gap = a.game.length * a.rewards - b.game.length * b.rewards
+            self.kept.held_out.append(bool(gap.sum() > 0) == verdict)
+            del self.kept.held_out[:-100]
+        return a.stored, b.stored, verdict, weights
 
     def ask(self, new: list[Segment], progress: float) -> None:
         kept = self.kept
-        for answer in self.journal.catch_up() if self.journal else []:
-            self.keep(*answer)
         due = questions_due(progress, self.args.label_budget) - kept.questions
-        pairs = self.choose(new, min(due, 2 * len(new))) if due > 0 and new else []
         if self.journal:
-            for answer in self.journal.ask(pairs):
-                self.keep(*answer)
-        else:
-            kept.questions += len(pairs)
-            for a, b in pairs:
-                self.keep(a, b, self.judge(a.game, b.game))
+            self.journal.ask_round(progress, lambda count: new and self.choose(new, count))
+        elif new and due > 0:
+            for a, b in self.choose(new, due):
+                kept.questions += 1
+                verdict = self.judge(a.game, b.game)
+                kept.answers[-kept.questions] = self.match(a, b, verdict)
         self.recent += new
-        size = sum(len(a[1]) + len(b[1]) for a, b, _, _ in kept.store)
-        while size > self.args.store_megabytes * 1e6 and len(kept.store) > 1:
-            size -= sum(len(packed) for _, packed in kept.store.pop(0)[:2])
-        if not kept.decided and kept.questions >= self.args.label_budget:
-            raise RunError("the budget went on draws and passes: resume with a larger --label-budget")
+        self.store = list(kept.answers.values())
+        self.decided = any(verdict != 0.5 for _, _, verdict, _ in self.store)
 
-    def fit(self, mean_length: float) -> dict:
+    def fit(self, mean_length: Any) -> dict:
         args = self.args
-        pairs = math.ceil(args.reward_batch / (2 * min(mean_length, max(args.kept_steps, args.segment_length))))
-        drawn = [self.kept.store[i] for i in self.rng.integers(len(self.kept.store), size=pairs)]
+        longest = max(args.kept_steps, args.segment_length)
+        pairs = math.ceil(args.reward_batch / 2 / min(mean_length, longest))
+        drawn = [self.store[i] for i in self.rng.integers(len(self.store), size=pairs)]
         a, b, verdicts, weights = zip(*drawn, strict=True)
-        steps = [np.frombuffer(zlib.decompress(packed), self.model.dtype) for _, packed in a + b]
+        lengths, packed = zip(*a, *b, strict=True)
+        if self.journal:
+            packed = tuple(map(self.journal.store.read, packed))
+        steps = [np.frombuffer(zlib.decompress(x), self.model.dtype) for x in packed]
         r = self.model(np.concatenate(steps))
-        sizes = np.array([len(part) for part in steps])
-        owner = torch.as_tensor(np.arange(len(steps)).repeat(sizes), device=r.device)
-        means = r.new_zeros(len(steps), r.shape[1]).index_add(0, owner, r) / r.new_tensor(sizes)[:, None]
-        total_a, total_b = segment_totals(means, np.array([length for length, _ in a + b]), mean_length).chunk(2)
+        sizes = list(map(len, steps))
+        means = torch.stack([part.mean(0) for part in r.split(sizes)])
+        total_a, total_b = segment_totals(means, lengths, mean_length).chunk(2)
         losses = preference_loss(total_a, total_b, r.new_tensor(verdicts)[:, None], args.label_noise)
         loss = (r.new_tensor(weights) * losses).mean()
         self.optimizer.zero_grad()
@@ -349,60 +322,55 @@ class RewardLearner:  # asks about segments, keeps the answers, and fits the ens
         return {"losses/reward_loss": loss}
 
     def update(self) -> dict:
-        store = self.kept.store
-        mean_length = sum(a[0] + b[0] for a, b, _, _ in store) / (2 * len(store))
+        mean_length = np.mean([a[0] + b[0] for a, b, _, _ in self.store]) / 2
         for _ in range(self.args.reward_passes):
             metrics = self.fit(mean_length)
         return metrics | {
-            "reward/draws": sum(verdict == 0.5 for _, _, verdict, _ in store) / len(store),
+            "reward/draws": np.mean([verdict == 0.5 for _, _, verdict, _ in self.store]),
             "reward/held_out_accuracy": torch.tensor(self.kept.held_out).float().mean(),
         }
 
     def rewards(self) -> Tensor:
-        level_is_open = all(a[0] == b[0] for a, b, _, _ in self.kept.store)  # a constant in r then changes no verdict
+        level_is_open = all(a[0] == b[0] for a, b, _, _ in self.store)  # a constant in r then changes no verdict
         return actor_reward(self.predicted, centre=level_is_open)
 
 
-def train(args: Args, stopping: Callable = lambda: STOP.signals) -> "Agent":
-    args = checked(args)
-    if args.segment_length > min(args.num_steps, args.max_episode_steps):
-        raise RunError("a clip must fit in --num-steps and --max-episode-steps: raise them, or lower --segment-length")
-    judge = load_judge(args)
-    run = Run(args)
-    learner = RewardLearner(args, judge, run)
+def train(args: Args, judge: Callable | None = None) -> "Agent":
+    if args.segment_length > args.max_episode_steps:
+        raise RunError("a clip must fit in a game: raise --max-episode-steps, or lower --segment-length")
+    args = replace(args, num_steps=max(args.num_steps, args.segment_length))  # and in a rollout
+    run = Run(args, judge)
+    learner = RewardLearner(run)
     with run.training(learner):
-        while run.step < args.total_timesteps and not stopping():
-            progress = run.step / args.total_timesteps
+        while run.progress < 1 and not STOP.signals:
             rollout = run.play()
-            learner.ask(learner.segments(rollout), progress)
-            metrics = {"reward/questions": learner.kept.questions, "reward/stored": len(learner.kept.store)}
-            if learner.kept.decided:
+            learner.ask(learner.segments(rollout), run.progress)
+            metrics = {
+                "reward/questions": learner.kept.questions,
+                "reward/stored": len(learner.store),
+            }
+            if learner.decided:
                 rewards = learner.rewards()
-                metrics |= learner.update() | reward_correlation(rollout, rewards)
+                metrics |= learner.update()
                 metrics |= ppo_update(run, rollout, rewards)
+                if PACKAGE:
+                    metrics |= package("extras").reward_correlation(rollout, rewards)
             elif learner.kept.questions:
                 warnings.warn("the actor waits: the judge has only drawn or passed so far")
-            run.log(rollout, metrics | getattr(judge, "metrics", {}))
-    if not learner.kept.questions + learner.kept.decided:
+            run.log(rollout, metrics)
+    if not learner.kept.questions and not learner.kept.answers:
         warnings.warn("the actor is untrained: no two games have finished, or lasted a clip")
     return run.agent
 
 
 # ======== From here on, the ERRL and PBRL scripts are the same: judges, games, PPO and the run folder ========
-LIMITS = {
-    "learning_rate clip_coef max_grad_norm": (1e-6, 1000),
-    "ent_coef vf_coef input_coef num_threads": (0, 1000),
-    "gamma gae_lambda": (0, 1),
-    "seed": (0, 2**63),
-    "total_timesteps": (1, 1_000_000_000_000),
-    "max_episode_steps": (1, 1_000_000),
-    "num_envs num_steps num_minibatches update_epochs": (1, 10_000),
-    "stacked_frames": (2, 16),
-}
-REMOVED = r"--(restart.step|linear.step|smoothness|rating.average|rating.states|kept.states|rating[ =]state)\b"
-MAY_CHANGE = "total_timesteps|judge|label_budget|round_size|device|num_threads|overlap|compile|run_dir|res|track|wandb"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_SECONDS = 20
+THIS = sys.modules[__name__]
+CORES: Any = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+STEP: Any = np.dtype(  # a state and the step that led to it. The last two are filled only with sticky actions
+    [("ram", "128u1"), ("lives", "i2"), ("rewards", "f4"), ("actions", "i1"), ("inputs", "4i1"), ("checksum", "u4")]
+)
 STOP: Any = SimpleNamespace(signals=[], at_once=False)  # as a rule, a signal lets the iteration end
 RANKS: dict = {  # the built-in judges prefer the higher rank. In a tuple, each entry breaks the ties of the one before
     "score": lambda game: game.score,
@@ -431,67 +399,59 @@ def as_run_error(subject: object) -> Iterator:
         raise RunError(f"{subject}: {type(error).__name__}: {error}") from error
 
 
-def package(name: str) -> Any:  # what the default command does not need; it is handed this script's globals()
+def package(name: str) -> Any:
     with as_run_error("these settings need the package preference_rl: put it beside this script, or install it"):
         return importlib.import_module(f"preference_rl.{name}")
 
 
-def checked(args: Any) -> Any:  # refuses settings that cannot work, and spells out the game, folder and judge
-    for names, (low, high) in (LIMITS | args.limits).items():
-        for name in names.split():
-            value = getattr(args, name)
-            if value is not None and not low <= value <= high:
-                raise RunError(f"--{name.replace('_', '-')} must be from {low} to {high}, not {value}")
-    games = [name for name, spec in envpool.registration.registry.specs.items() if "envpool.atari" in spec]
+def checked(args: Any) -> Any:  # spells out the game, folder and judge; the package refuses what cannot work
     args = replace(args, env_id=args.env_id.removeprefix("ALE/"))
-    if args.env_id not in games:
-        nearest = difflib.get_close_matches(args.env_id.replace("NoFrameskip", ""), games, cutoff=0)
-        raise RunError(f"--env-id {args.env_id} is not one of EnvPool's Atari games; the nearest is {nearest[0]}")
     name = f"{args.env_id}__{args.algorithm}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     args.run_dir = os.path.expanduser(args.run_dir or f"runs/{name}")
     if args.judge == "auto":
         args.judge = PAPER_JUDGES.get(args.env_id, "score")
-    if args.judge not in RANKS or args.labels_from or args.label_budget == 0 or args.hide_score or args.track:
-        package("settings").check(globals(), args)
+    if PACKAGE:
+        package("settings").check(THIS, args)
     return args
 
 
-@dataclass
-class Game:  # what a judge sees. To replay it, seed one environment, reset it `resets` times and feed it `inputs`
-    score: float
-    length: int
-    rewards: NDArray
-    actions: NDArray
-    cut: bool  # stopped by the cap
-    env_id: str
-    env_seed: int
-    resets: int
-    inputs: NDArray  # a row for each step: its action or, with sticky actions, that of each of its four frames
-    checksum: int  # the CRC-32 of the RAM after each input
-
-
-def load_judge(args: Args) -> Callable:  # a judge gives 1 if the first game is better, 0 if the second, 0.5 or None
-    if args.judge not in RANKS:
-        return package("judges").FileJudge(globals(), args)
+def load_judge(args: Args, judge: Callable | None = None) -> Callable:  # 1: a is better; 0: b is; 0.5; None: a pass
+    if judge or args.judge not in RANKS:
+        return package("judges").Judge(THIS, args, judge)
     rank = RANKS[args.judge]
     return lambda a, b: 0.5 if rank(a) == rank(b) else float(rank(a) > rank(b))
 
 
+@dataclass
+class Game:  # or a clip, which is the last `length` of its steps
+    steps: NDArray  # a STEP for each state since the last reset
+    length: int
+    cut: bool  # stopped by the cap
+    env_seed: int
+    resets: int  # of its environment so far
+
+    def __post_init__(self) -> None:
+        own = self.steps[-self.length :]
+        self.actions = own["actions"]
+        self.rewards = own["rewards"]
+        self.score = float(self.rewards.sum())
+
+
 def make_pool(args: Any, seeds: list) -> Any:
-    pool = envpool.make_gymnasium(
-        args.env_id,
+    options = dict(
         num_envs=len(seeds),
         seed=seeds,
-        num_threads=args.num_threads,
-        frame_skip=1 if args.sticky_actions else 4,
+        num_threads=args.num_threads or CORES,
         stack_num=1,
-        max_episode_steps=2**30,  # Atari.step applies the cap
-        render_mode="rgb_array",  # costs nothing until a tool asks for the screen
-        **dict(img_height=1, img_width=1, use_inter_area_resize=False) if args.obs == "ram" else {},
+        max_episode_steps=2**30,  # `play` applies the cap
     )
-    if args.hide_score or args.sticky_actions or args.judge == "sudden-death":
-        return package("rules").ChangedPool(args, pool, seeds)
-    return pool
+    if args.obs == "ram":
+        options.update(img_height=1, img_width=1, use_inter_area_resize=False)
+    new_rules = args.hide_score or args.sticky_actions or args.judge == "sudden-death"
+    if new_rules or PACKAGE and args.obs == "pixels":
+        return package("rules").ChangedPool(args, options)
+    with as_run_error(f"--env-id {args.env_id} is not one of EnvPool's Atari games"):
+        return envpool.make_gymnasium(args.env_id, **options)
 
 
 class Atari:  # the games in play. The caller resets a finished one at once, so EnvPool's late reset never happens
@@ -502,44 +462,37 @@ class Atari:  # the games in play. The caller resets a finished one at once, so 
         self.seeds = rng.choice(2**31, args.num_envs, replace=False).tolist()  # one number would share games among runs
         self.pool = make_pool(args, self.seeds)
         self.num_actions = self.pool.action_space.n
-        self.frames = self.observe(*self.pool.reset(self.ids)).repeat(args.stacked_frames, 1)
-        self.lengths, self.checksums, self.finished = np.zeros((3, args.num_envs), int)
-        columns = "f4,i1,4i1" if args.sticky_actions else "f4,i1,(1,)i1"  # a step's reward, action and inputs
-        self.steps = np.zeros((args.num_envs, args.max_episode_steps), columns)
+        self.steps = np.zeros((args.num_envs, args.max_episode_steps + 1), STEP)
+        self.lengths, self.resets = np.zeros((2, args.num_envs), int)
+        self.frames = self.reset(self.ids).repeat(args.stacked_frames, 1)
 
     def observe(self, screen: NDArray, info: dict) -> NDArray:
-        return info["ram"][:, None] if self.args.obs == "ram" else screen
+        if self.args.obs == "pixels":
+            return screen
+        return info.get("seen_ram", info["ram"])[:, None]  # --hide-score gives the first
 
-    def reset(self, ids: NDArray) -> None:
-        self.frames[ids] = self.observe(*self.pool.reset(ids))
+    def record(self, ids: NDArray, info: dict) -> None:  # for judges and logs alone
+        for name in info.keys() & STEP.fields:
+            self.steps[name][ids, self.lengths[ids]] = info[name]
+
+    def reset(self, ids: NDArray) -> NDArray:
+        screen, info = self.pool.reset(ids)
         self.lengths[ids] = 0
-        self.checksums[ids] = 0
-        self.finished[ids] += 1
+        self.resets[ids] += 1
+        self.record(ids, info)
+        return self.observe(screen, info)
 
     def step(self, actions: NDArray) -> NDArray:
-        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)  # the rewards go to judges and logs alone
-        self.frames = np.hstack([self.frames[:, 1:], self.observe(screen, info)])
-        inputs = info.get("inputs", actions)
-        self.steps[self.ids, self.lengths] = list(zip(rewards, actions, inputs, strict=True))
-        self.checksums[:] = list(map(zlib.crc32, info.get("true_ram", info["ram"]), self.checksums))
+        screen, rewards, ended, _, info = self.pool.step(actions, self.ids)
+        newest = self.observe(screen, info)
+        self.frames = np.hstack([self.frames[:, 1:], newest])
         self.lengths += 1
+        self.record(self.ids, info | dict(rewards=rewards, actions=actions))
         return ended
 
     def game(self, i: int, cut: bool) -> Game:
-        steps = self.steps[i, : self.lengths[i]]
-        rewards, actions, inputs = (steps[name].copy() for name in steps.dtype.fields)
-        return Game(
-            rewards.sum().item(),
-            len(steps),
-            rewards,
-            actions,
-            cut,
-            self.args.env_id,
-            self.seeds[i],
-            self.finished.item(i) + 1,
-            inputs,
-            self.checksums.item(i),
-        )
+        steps = self.steps[i, : self.lengths[i] + 1].copy()
+        return Game(steps, len(steps) - 1, cut, self.seeds[i], self.resets[i])
 
 
 class Normalise(nn.Module):  # standardises each input by its running mean and variance
@@ -572,14 +525,15 @@ def mlp(inputs: int, *sizes: int, gain: float, layer_norm: bool = False) -> Any:
         layers.append(layer_init(nn.Linear(inputs, size)))
         if layer_norm:
             layers.append(nn.LayerNorm(size, elementwise_affine=False))
-        layers.append(nn.ReLU())
+        layers.append(nn.ReLU(True))
         inputs = size
     return nn.Sequential(*layers, layer_init(nn.Linear(inputs, sizes[-1]), gain))
 
 
 def cnn(frames: int, width: int, outputs: int) -> Any:
     layers = []
-    for shape in (frames, width, 8, 4), (width, 2 * width, 4, 2), (2 * width, 2 * width, 3, 1):
+    wide = 2 * width
+    for shape in (frames, width, 8, 4), (width, wide, 4, 2), (wide, wide, 3, 1):
         layers += [layer_init(nn.Conv2d(*shape)), nn.ReLU(True)]
     layers += [nn.Flatten(), layer_init(nn.Linear(98 * width, outputs)), nn.ReLU(True)]
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore
@@ -590,7 +544,7 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         super().__init__()
         frames = args.stacked_frames
         self.ram = args.obs == "ram"
-        self.low_precision = not self.ram and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self.low_precision = not self.ram and torch.cpu._is_avx512_bf16_supported()
         self.normalise = Normalise(128 * frames) if self.ram else Normalise(frames, 84, 84)
         self.trunk = nn.Identity() if self.ram else cnn(frames, 32, 512)
         sizes = [128 * frames, 128, 128] if self.ram else [512]
@@ -599,7 +553,8 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
 
     def inputs(self, obs: NDArray) -> Tensor:
         if self.ram:  # the newest bytes, and their changes
-            obs = np.c_[obs[:, -1], np.diff(obs, axis=1).view("i1").reshape(len(obs), -1)]
+            changes = np.diff(obs, axis=1).view("i1")
+            obs = np.c_[obs[:, -1], changes.reshape(len(obs), -1)]
         return torch.as_tensor(obs, device=self.normalise.mean.device)
 
     def forward(self, x: Tensor) -> tuple:
@@ -623,7 +578,6 @@ class Rollout:  # each array has a row for each step of each environment
     logprobs: NDArray
     values: NDArray
     next_obs: NDArray
-    checksums: NDArray
 
 
 @torch.no_grad()
@@ -636,13 +590,13 @@ def play(envs: Atari, agent: Agent, num_steps: int) -> Rollout:
         actions = (logprobs + envs.rng.gumbel(size=logprobs.shape)).argmax(1)  # a draw from the softmax
         ended = envs.step(actions)
         over = ended | (envs.lengths == envs.args.max_episode_steps)
-        steps.append((obs, actions, logprobs[envs.ids, actions], values, envs.frames.copy(), envs.checksums.copy()))
+        steps.append((obs, actions, logprobs[envs.ids, actions], values, envs.frames.copy()))
         for i in envs.ids[over | (t == num_steps)]:
             game = envs.game(i, cut=over.item(i) and not ended[i])
             rows = i + len(obs) * np.arange(t)[-game.length :]
             stretches.append(Stretch(i, rows, game, over[i]))
         if any(over):
-            envs.reset(envs.ids[over])
+            envs.frames[over] = envs.reset(envs.ids[over])
     return Rollout(stretches, *map(np.concatenate, zip(*steps, strict=True)))
 
 
@@ -659,16 +613,21 @@ def advantages(args: RunArgs, rollout: Rollout, rewards: list, last_values: list
 def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
     args = run.args
     agent = run.agent
+    rate = args.learning_rate
+    if args.anneal_lr:
+        rate *= 1 - run.progress
+    run.optimizer.param_groups[0]["lr"] = rate
     last_rows = [stretch.rows[-1] for stretch in rollout.stretches]
     _, last_values = agent.forward(agent.inputs(rollout.next_obs[last_rows]))  # not compiled: its size varies
     gae = advantages(args, rollout, rewards.tolist(), last_values.tolist())
     standardised = (gae - gae.mean()) / (gae.std() + 1e-8)
     columns = rollout.actions, rollout.logprobs, standardised, gae + rollout.values
-    data = [agent.inputs(rollout.obs)] + [torch.as_tensor(column, device=run.device) for column in columns]
+    data = [torch.as_tensor(column, device=run.device) for column in columns]
+    inputs = agent.inputs(rollout.obs)
     for _ in range(args.update_epochs):
         for batch in torch.randperm(len(gae)).chunk(args.num_minibatches):
-            x, actions, old_logprobs, advantage, returns = (column[batch] for column in data)
-            logprobs, values = agent(x)
+            actions, old_logprobs, advantage, returns = (column[batch] for column in data)
+            logprobs, values = agent(inputs[batch])
             log_ratio = logprobs.gather(1, actions[:, None])[:, 0] - old_logprobs
             ratio = log_ratio.exp()
             clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
@@ -682,6 +641,7 @@ def ppo_update(run: "Run", rollout: Rollout, rewards: Tensor) -> dict:
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             run.optimizer.step()
     return {
+        "charts/learning_rate": rate,
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
@@ -716,9 +676,10 @@ def load_checkpoint(path: Path) -> dict:
         return torch.load(path, "cpu")  # tensors and plain values only: it runs no code
 
 
-class Run:  # the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
-    def __init__(self, args: Any):
-        self.args = args
+class Run:  # the judge, the games, the agent, and a locked folder that holds the settings, the logs and the checkpoint
+    def __init__(self, args: Any, judge: Callable | None = None):
+        self.args = args = checked(args)
+        self.judge = load_judge(args, judge)
         self.dir = Path(args.run_dir)
         with as_run_error(f"--device {args.device} is not available"):
             self.device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
@@ -728,69 +689,82 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         files = set(os.listdir(self.dir)) - {".lock", "config.tmp"}
         if files and not args.resume:
             raise RunError(f"{self.dir} is not empty: add --resume, or choose another --run-dir")
+        self.config: dict = {"id": os.urandom(8).hex(), "starts": []}
+        if args.resume:
+            self.config = read_config(args)
         self.state: dict = {
             "format_version": FORMAT_VERSION,
             "step": 0,
             "seconds": 0,
             "recent": [],  # games
-            "sizes": {"episodes.csv": 0, "metrics.jsonl": 0},
+            "sizes": {},  # of the logs
         }
         if files & {"checkpoint.pt", "episodes.csv"}:
             self.state = load_checkpoint(self.dir / "checkpoint.pt")
         self.step = self.state["step"]
-        self.rng = np.random.default_rng([args.seed, self.step])  # a resume must not play the first games again
+        self.rng = np.random.default_rng([args.seed, len(self.config["starts"])])  # each start plays new games
         torch.manual_seed(self.rng.integers(2**63))
-        torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or torch.get_num_threads())
+        torch.set_num_threads(1 if args.obs == "ram" else args.num_threads or CORES)
         torch.set_flush_denormal(True)  # weights that a penalty drives to zero would slow the CPU
         self.envs = Atari(args, *self.rng.spawn(1))
         self.agent = Agent(args, self.envs.num_actions).to(self.device)
         self.optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
-        self.next_rollout = lambda: play(self.envs, self.agent, args.num_steps)
-        self.trackers: list = []
+        self.play = lambda: play(self.envs, self.agent, args.num_steps)
+        self.listeners: list = []
+        self.changed: list = []  # of "script" and "judge", since the last start
 
-    def write_config(self) -> None:
+    @property
+    def progress(self) -> float:
+        return self.step / self.args.total_timesteps
+
+    def record_start(self) -> None:
         args = self.args
-        script = Path(inspect.getfile(type(args)))
-        config: dict = {
-            "format_version": FORMAT_VERSION,
-            "algorithm": args.algorithm,
+        script = Path(inspect.getfile(type(args))).resolve()
+        source = script.read_bytes()
+        hashes = dict(script=hashlib.sha256(source).hexdigest(), judge=args.judge_hash or args.judge)
+        self.changed = [name for name, old in self.config.get("hashes", {}).items() if old != hashes[name]]
+        for name in self.changed:
+            warnings.warn(f"the {name} has changed since this run last started")
+        start = {
+            "step": self.step,
+            "device": self.device,
             "args": asdict(args),
-            "script": script.name,
-            "hashes": {"script": hashlib.sha256(script.read_bytes()).hexdigest(), "judge": args.judge_hash},
-            "versions": {name: version(name) for name in ("torch", "envpool", "numpy")},
+            "hashes": hashes,
         }
-        old = read_config(args) if args.resume else config
-        self.id = config["id"] = old.get("id", os.urandom(8).hex())
-        self.judge_changed = old["args"].get("judge", "") != args.judge or old["hashes"]["judge"] != args.judge_hash
-        if self.judge_changed or old["hashes"] != config["hashes"]:
-            warnings.warn(f"the {'judge' if self.judge_changed else 'script'} has changed since this run last started")
-        write(self.dir / "config.json", json.dumps(config, indent=2))
+        self.config["starts"].append(start)
+        self.config |= start
+        self.config.update(format_version=FORMAT_VERSION, algorithm=args.algorithm, script=str(script))
+        write(self.dir / "config.json", json.dumps(self.config, indent=2))
+        write(self.dir / "script.py", source)
 
     @contextmanager
     def training(self, learner: Any) -> Iterator:  # restores the checkpoint; on the way out saves it, whatever happened
-        with self.lock, ExitStack() as self.closing:
-            self.parts = {"agent": self.agent, "optimizer": self.optimizer} | learner.parts
+        args = self.args
+        with self.lock, ExitStack() as closing:
+            self.parts = dict(agent=self.agent, optimizer=self.optimizer) | learner.parts
             with as_run_error(f"the checkpoint in {self.dir} does not fit this script"):
                 if self.state["format_version"] < FORMAT_VERSION:
-                    package("migrate").resume(globals(), self, learner)
+                    package("migrate").resume(THIS, self, learner)
                 for name in self.parts.keys() & self.state:
                     self.parts[name].load_state_dict(self.state[name])
             vars(learner.kept).update(self.state.get("kept", {}))
             self.state["kept"] = vars(learner.kept)
-            self.write_config()
+            if self.progress < 1:  # a start that trains nothing leaves the record as it was
+                self.record_start()
             self.save()
-            self.closing.callback(self.save)
             self.sizes = self.state["sizes"]
-            for name, size in self.sizes.items():  # the logs are cut back to the checkpoint
+            for name in "episodes.csv", "metrics.jsonl":  # the logs are cut back to the checkpoint
                 with open(self.dir / name, "ab") as file:
-                    self.sizes[name] = file.truncate(min(size, file.tell()))
+                    size = min(self.sizes.get(name, 0), file.tell())
+                    self.sizes[name] = file.truncate(size)
             if not self.sizes["episodes.csv"]:
                 self.append("episodes.csv", "step,seconds,score,length,cut\n")
-            if self.args.track or self.args.overlap or self.args.compile:
-                package("extras").add(globals(), self)
-            tqdm.write(f"run folder: {self.dir}", sys.stderr)
+            print(f"run folder: {self.dir}; device: {self.device}", file=sys.stderr)
+            if PACKAGE or args.track or args.overlap or args.compile:
+                closing.enter_context(package("extras").added(THIS, self, learner))
+            closing.callback(self.save)
             self.started = time.monotonic() - self.state["seconds"]
-            with tqdm(total=self.args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
+            with tqdm(total=args.total_timesteps, initial=self.step, unit="step", unit_scale=True) as self.bar:
                 yield
 
     def save(self) -> None:
@@ -806,59 +780,49 @@ class Run:  # the games, the agent, and a locked folder that holds the settings,
         write(self.dir / name, text, "ab")
         self.sizes[name] += len(text)
 
-    def play(self) -> Rollout:
-        args = self.args
-        self.rate = args.learning_rate
-        if args.anneal_lr:
-            self.rate *= 1 - self.step / args.total_timesteps
-        self.optimizer.param_groups[0]["lr"] = self.rate
-        rollout = self.next_rollout()
+    @torch.no_grad()
+    def log(self, rollout: Rollout, metrics: dict) -> None:  # only now do the iteration's steps count
+        self.agent.normalise.update(self.agent.inputs(rollout.obs[::7]))
         self.state["seconds"] = seconds = time.monotonic() - self.started
+        recent = self.state["recent"]
         lines = ""
         for env, rows, game, over in rollout.stretches:
             if over:
-                step = self.step + rows[-1] - env + args.num_envs
+                step = self.step + rows[-1] - env + self.args.num_envs
                 lines += f"{step},{seconds:.2f},{game.score:.0f},{game.length},{game.cut:d}\n"
-                self.state["recent"] += [(game.score, game.length, game.cut)]
-        del self.state["recent"][:-100]
+                recent.append((game.score, game.length, game.cut))
+        del recent[:-100]
         self.append("episodes.csv", lines)
         self.step += len(rollout.obs)
-        return rollout
-
-    @torch.no_grad()
-    def log(self, rollout: Rollout, metrics: dict) -> None:
-        self.agent.normalise.update(self.agent.inputs(rollout.obs[::7]))
-        score, length, cut = torch.tensor(self.state["recent"]).view(-1, 3).mean(0)
+        score, length, cut = torch.tensor(recent).view(-1, 3).mean(0)
         if cut == 1:
             warnings.warn("every recent game hit the cap, so all have one length: consider --max-episode-steps")
+        metrics = getattr(self.judge, "metrics", {}) | metrics
         metrics |= {
             "charts/episodic_return": score,
             "charts/episodic_length": length,
             "charts/cut_share": cut,
-            "charts/SPS": self.step // self.state["seconds"],
-            "charts/learning_rate": self.rate,
+            "charts/SPS": self.step // seconds,
         }
-        metrics = {"global_step": self.step} | {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
+        metrics = {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
+        metrics["global_step"] = self.step
         self.append("metrics.jsonl", json.dumps(metrics) + "\n")
-        for track in self.trackers:
-            track(metrics)
-        self.bar.set_postfix(score=f"{score:.1f}", refresh=False)
+        self.bar.set_postfix(score=float(score), refresh=False)
+        for listener in self.listeners:
+            listener(rollout, metrics)
         self.bar.update(len(rollout.obs))
         if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
             self.save()
 
 
 def parse_args(argv: list, settings: Any = Args) -> Any:  # over the defaults or, on a resume, the run's own settings
-    for flag in re.findall(REMOVED, " ".join(argv)):
-        raise RunError(f"--{flag} is no longer needed: leave it out. CHANGELOG.md says what took its place")
+    if PACKAGE:
+        argv = package("settings").flags(THIS, argv, settings)
     args = tyro.cli(settings, args=argv)
     given = {name: value for name, value in asdict(args).items() if value != getattr(settings, name)}
-    stored = read_config(args)["args"] if args.resume else {}
-    args = checked(tyro.cli(settings, args=argv, default=settings(**stored or given)))
-    for name, value in stored.items():
-        if not re.match(MAY_CHANGE, name) and getattr(args, name) != value:
-            raise RunError(f"a resume cannot change --{name.replace('_', '-')}, which was {value}")
-    return args
+    if args.resume:
+        given = read_config(args)["args"]
+    return tyro.cli(settings, args=argv, default=settings(**given))
 
 
 def main(train: Callable = train, settings: type = Args) -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from benchmark import curves
-from benchmark.groups import Method, methods
-from errl_ppo_atari import RunError, as_run_error
-from tools.runs import command
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from preference_rl import curves
+from preference_rl.commands import RunError, as_run_error, command
+from preference_rl.groups import Method, methods
 
 PANELS = {"questions": "questions asked", "minutes_judged": "minutes of play in them"}
 
@@ -51,7 +51,10 @@ def main(paths: list[Path], /, env_id: str = "Pong-v5", out: Path = Path("runs/b
         out: the figure's path
         only: keep the methods whose name in the report matches this regular expression
     """
-    found = methods(curves.load(paths))
+    damaged: list[str] = []
+    found = methods(curves.load(paths, damaged))
+    for cause in damaged:
+        print(f"left out: {cause}", file=sys.stderr)
     with as_run_error("--only"):
         found = [method for method in found if re.search(only, method.name)]
     figure = draw(found, env_id)

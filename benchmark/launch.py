@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import getpass
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,8 @@ import submitit
 import tyro
 from tqdm import tqdm
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 @dataclass
 class Args:
@@ -39,7 +42,7 @@ class Args:
     total_timesteps: int = 2_000_000  # the length of each run
     out: Path = Path("runs/sweeps")  # where the run folders go; sweeps that share it share their runs
     workers: int = 2  # runs at a time on this machine
-    cores: int = 0  # for each run; 0 shares out this machine's, or asks Slurm for 2
+    cores: int = 0  # for each run; 0 shares out those that this process may use, or asks Slurm for 2
     dry_run: bool = False  # list the runs and their steps, and start nothing
     track: bool = False  # send the runs to Weights & Biases
     name: str = "sweep"  # the runs' group and tag there
@@ -73,7 +76,13 @@ class Job:
                 return json.loads(file.read().split(b"\n")[-2])["global_step"]
         return 0
 
-    def __call__(self, stopping: Callable[[], bool] = lambda: False) -> None:
+    def __call__(self) -> None:
+        """As a job of submitit's, which takes one that does not raise to have succeeded."""
+        self.run()
+        if not self.finished():
+            raise RuntimeError(f"the run failed: see {self.beside('log')}")
+
+    def run(self, stopping: Callable[[], bool] = lambda: False) -> None:
         with open(self.beside("log"), "ab", buffering=0) as log:
             while not locked(log) and not stopping():  # a run that outlived its launcher still holds the log
                 time.sleep(0.2)
@@ -123,7 +132,7 @@ def digest(text: str) -> str:
 
 def plan(args: Args) -> list[Job]:
     """Seed by seed, so that a sweep cut short has every setting. One command, game, length and seed is one folder."""
-    cores = args.cores or (2 if args.slurm else max(1, (os.cpu_count() or 1) // args.workers))
+    cores = args.cores or (2 if args.slurm else max(1, CORES // args.workers))
     jobs = {}
     for seed in args.seeds:
         for env_id in args.env_ids:
@@ -141,15 +150,28 @@ def plan(args: Args) -> list[Job]:
                 flags += ["--num-threads", str(cores), *["--track"] * args.track]
                 env = {"WANDB_RUN_GROUP": args.name, "WANDB_JOB_TYPE": method, "WANDB_TAGS": f"{args.name},{env_id}"}
                 words = [*[sys.executable] * python, *words[python:], *flags]
-                jobs[name] = Job(words, args.out.resolve() / name, env if args.track else {})
+                folder = args.out.resolve() / name
+                if files_changed(folder, words):  # its runs are another method's, so they stay, and we start afresh
+                    folder = folder.with_name(f"{name}__{digest(json.dumps(file_hashes(words)))}")
+                jobs[name] = Job(words, folder, env if args.track else {})
     return list(jobs.values())
 
 
-def script_changed(job: Job) -> bool:
-    with contextlib.suppress(OSError, ValueError, LookupError, StopIteration):  # a command that keeps no hash
-        script = Path(next(word for word in job.words if word.endswith(".py"))).read_bytes()
-        stored = json.loads((job.dir / "config.json").read_bytes())["hashes"]["script"]
-        return stored != hashlib.sha256(script).hexdigest()
+def file_hashes(words: list[str]) -> dict[str, str]:
+    """Of the script and the judge's file that a command names."""
+    files = {"script": next((word for word in words if word.endswith(".py")), "")}
+    for word, following in itertools.pairwise([*words, ""]):
+        flag, _, value = word.partition("=")
+        if flag == "--judge":
+            files["judge"] = (value or following).rpartition(":")[0]
+    paths = {name: Path(file).expanduser() for name, file in files.items()}
+    return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in paths.items() if path.is_file()}
+
+
+def files_changed(folder: Path, words: list[str]) -> bool:
+    with contextlib.suppress(OSError, ValueError, LookupError):  # not yet started, or a command that keeps no hashes
+        stored = json.loads((folder / "config.json").read_bytes())["hashes"]
+        return any(not stored[name].startswith(now) for name, now in file_hashes(words).items())
     return False
 
 
@@ -168,6 +190,7 @@ def submit(args: Args, job: Job, cluster: str = "slurm") -> submitit.Job:
     executor.update_parameters(name=slurm_name(job), timeout_min=args.minutes, mem_gb=args.memory_gb)
     executor.update_parameters(cpus_per_task=args.cores or 2, **({"gpus_per_node": args.gpus} if args.gpus else {}))
     executor.update_parameters(slurm_partition=args.partition, slurm_account=args.account)
+    executor.update_parameters(slurm_srun_args=[f"--cpus-per-task={args.cores or 2}"])  # some srun inherit none
     return executor.submit(job)
 
 
@@ -192,8 +215,8 @@ def launch(args: Args, stop: threading.Event) -> int:
     in_queue = queued(jobs) if args.slurm else []
     todo = [job for job in jobs if not job.finished() and job not in in_queue]
     for job in jobs:
-        if script_changed(job):
-            print(f"warning: the script has changed since {job.dir} ran; another --out starts afresh", file=sys.stderr)
+        if job in todo and re.search(r"__\d+__\d+__[0-9a-f]{8}$", job.dir.name):
+            print(f"the script or judge has changed, so this run gets a new folder: {job.dir}", file=sys.stderr)
         if args.dry_run:
             state = "finished" if job.finished() else "queued" if job in in_queue else "cut" if job.step() else "new"
             print(f"{state:8} {shlex.join([*job.words, '--run-dir', str(job.dir)])}")
@@ -213,7 +236,7 @@ def launch(args: Args, stop: threading.Event) -> int:
         follow(args, jobs, lambda: queued(jobs), stop, 10)
     else:
         with ThreadPoolExecutor(args.workers) as pool:
-            futures = [pool.submit(job, stop.is_set) for job in todo]
+            futures = [pool.submit(job.run, stop.is_set) for job in todo]
             follow(args, jobs, lambda: not all(future.done() for future in futures), stop, 0.5)
         for future in futures:
             future.result()

@@ -7,6 +7,7 @@ import csv
 import math
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,12 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from benchmark import curves
-from benchmark.groups import Method, description, methods
-from errl_ppo_atari import RunError, as_run_error, write
-from tools.intervals import interquartile_mean, mean_and_interval, protocol
-from tools.runs import command
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from preference_rl import curves
+from preference_rl.commands import RunError, as_run_error, command, replace_file
+from preference_rl.groups import Method, description, methods
+from preference_rl.intervals import interquartile_mean, mean_and_interval, protocol
 
 PANELS = {"score": (2, "charts/episodic_return"), "length": (3, "charts/episodic_length")}  # in a point, and in W&B
 with open(Path(__file__).with_name("human_scores.csv")) as file:
@@ -37,7 +38,9 @@ def games_of(found: list[Method]) -> list[str]:
 def draw(found: list[Method], path: Path) -> None:
     """A row for each game. Thin lines are seeds, dashed ones are left out, and a band is the mean's 95% interval."""
     games, colours = games_of(found), [colormaps["tab20"](2 * i % 20 + i // 10 % 2) for i in range(len(found))]
-    figure = Figure(figsize=(9, 2.9 * len(games) + 0.25 * math.ceil(len(found) / 2)), layout="constrained")
+    names = [textwrap.fill(method.name, 60).replace("$", r"\$") for method in found]
+    legend_rows = math.ceil(len(found) / 2) * max(name.count("\n") + 1 for name in names)
+    figure = Figure(figsize=(9, 2.9 * len(games) + 0.25 * legend_rows), layout="constrained")
     for game, row in zip(games, figure.subplots(len(games), 2, squeeze=False), strict=True):
         for axes, (name, (column, _)) in zip(row, PANELS.items(), strict=True):
             axes.set(title=game, xlabel="million steps", ylabel=f"{name}, last {curves.WINDOW} games")
@@ -56,7 +59,7 @@ def draw(found: list[Method], path: Path) -> None:
             axes.set_ylim(axes.get_ylim())  # two seeds make a band so wide that it would flatten the curves
             for x, low, high, colour in bands:
                 axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
-    lines, names = [Line2D([], [], color=colour) for colour in colours], [m.name.replace("$", r"\$") for m in found]
+    lines = [Line2D([], [], color=colour) for colour in colours]
     figure.legend(lines, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     figure.savefig(path, dpi=100)
 
@@ -82,6 +85,11 @@ def outcome(curve: curves.Curve, fresh: bool) -> tuple[str, float, float]:
         return protocol(games, e["max_episode_steps"], e["sticky_actions"]), np.mean(e["scores"]), np.mean(e["lengths"])
     rules = curve.args["max_episode_steps"], curve.args["sticky_actions"]
     return protocol(f"each run's last {curves.WINDOW} training games", *rules), curve.points[-1][2], curve.points[-1][3]
+
+
+def portable(text: str) -> str:
+    """A report is for sharing, so a path keeps only its run's folder and its file."""
+    return re.sub(r"^/(?:[^:]*/)?([^/:]+/[^/:]+)", r"\1", text)
 
 
 def summary(found: list[Method], fresh: bool) -> str:
@@ -174,17 +182,22 @@ def main(
     """
     if track and not wandb_entity:
         raise RunError("--track needs --wandb-entity")
-    loaded = curves.load(paths)
+    damaged: list[str] = []
+    loaded = curves.load(paths, damaged)
     with as_run_error("--only"):
         loaded = [curve for curve in loaded if re.search(only, f"{curve.args['env_id']} {description(curve)}")]
     if not loaded:
         raise RunError("no runs: give their folders, and check --only")
-    print(text := summary(found := methods(loaded), fresh))
+    found = methods(loaded)
+    text = summary(found, fresh)
+    if damaged:
+        text += "\n## Damaged, and left out\n\n" + table("File and cause", [[portable(cause)] for cause in damaged])
+    print(text)
     page, figure = (out.with_name(out.name + ending) for ending in (".md", ".png"))
     with as_run_error(f"cannot write {figure}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         draw(found, figure)
-    write(page, f"![Learning curves]({quote(figure.name)})\n\n{text}")
+    replace_file(page, f"![Learning curves]({quote(figure.name)})\n\n{text}".encode())
     print(f"wrote {page} and {figure}")
     if store:
         with as_run_error(f"cannot write {store}"):
@@ -196,5 +209,9 @@ def main(
             print(wandb_report(found, text, wandb_project_name, wandb_entity).save().url)
 
 
-if __name__ == "__main__":
+def console() -> None:
     command(main)
+
+
+if __name__ == "__main__":
+    console()

@@ -24,9 +24,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from errl_ppo_atari import RunError
-from tools.runs import SCRIPTS, command, load_script
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from preference_rl.commands import RunError, command
+from preference_rl.runs import SCRIPTS, load_script
 
 STAGES = "emulating", "acting", "rating", "updating"
 RATING = {
@@ -89,7 +90,7 @@ def train(module: Any, script: Any, args: Any, turns: Turns) -> None:
     def timed_pool(*arguments: Any) -> SimpleNamespace:
         pool = make_pool(*arguments)
         step, reset = (turns.timed("emulating", function) for function in (pool.step, pool.reset))
-        return SimpleNamespace(step=step, reset=reset, action_space=pool.action_space)
+        return SimpleNamespace(step=step, reset=reset, action_space=pool.action_space, config=pool.config)
 
     script.make_pool, script.play = timed_pool, turns.timed("playing", script.play)
     script.ppo_update = turns.timed("updating", script.ppo_update)
@@ -97,7 +98,15 @@ def train(module: Any, script: Any, args: Any, turns: Turns) -> None:
         owner, method = name.split(".")
         learner = getattr(module, owner)
         setattr(learner, method, turns.timed("rating", getattr(learner, method)))
-    module.train(args, lambda: turns(args.num_envs * args.num_steps))
+    log = script.Run.log
+
+    def log_and_take_turns(run: Any, *arguments: Any) -> None:
+        log(run, *arguments)
+        if turns(args.num_envs * args.num_steps):
+            script.STOP.signals.append(0)
+
+    script.Run.log = log_and_take_turns
+    module.train(args)
 
 
 def subject(name: str, flags: list[str], iterations: int, pipe: Connection) -> None:
@@ -105,7 +114,7 @@ def subject(name: str, flags: list[str], iterations: int, pipe: Connection) -> N
     script = getattr(module, "shared", module)  # a baseline imports its games and PPO
     with tempfile.TemporaryDirectory() as folder:
         try:
-            args = script.parse_args([*flags, "--run-dir", folder], module.Args)
+            args = script.checked(script.parse_args([*flags, "--run-dir", folder], module.Args))
             sys.stdout = sys.stderr = open(os.devnull, "w")  # the progress bar, and what was learned
             if name == "emulator":
                 emulate(script, args, Turns(pipe, iterations))
@@ -160,7 +169,7 @@ def main(
     subjects: tuple[str, ...] = ("emulator", *SCRIPTS),
     obs: tuple[Literal["ram", "pixels"], ...] = ("ram", "pixels"),
     flags: str = "",
-    iterations: int = 3,
+    iterations: int = 6,
     repeats: int = 5,
 ) -> None:
     """Print a Markdown table. Leave the machine otherwise idle.

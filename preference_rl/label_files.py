@@ -1,136 +1,175 @@
 """The files of a run's questions: games.jsonl, labels.jsonl and pending.jsonl."""
 
+import codecs
 import json
+import os
 import warnings
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-LONGEST = 10**6  # steps in a game
+from preference_rl.games import Game, from_record, read_int, to_record
+from preference_rl.paths import relocated
 
 
 class StoredGame(NamedTuple):
-    place: str  # the file and line that it came from
-    game: Any  # without its rewards, which a replay gives back
+    """Where a game lies. It is read when needed, since a run's games may not fit in memory."""
+
+    path: Path
+    line: int
+    offset: int
+    number: int
+    key: tuple
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def load(self) -> Game:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            record = json.loads(file.readline())
+        return from_record(record, record["env_id"], record["num_actions"])
 
 
 class Answer(NamedTuple):
     a: StoredGame
     b: StoredGame
-    verdict: float | None
+    verdict: float | None = None
+    judge: str = ""
+
+    @property
+    def key(self) -> tuple:
+        return self.a.key, self.b.key, self.verdict, self.judge
 
 
-def game_key(game: Any) -> tuple[int, ...]:
-    return game.env_seed, game.resets, game.length, game.checksum, zlib.crc32(game.actions.tobytes())
+class Shelf:
+    """The games and answers in one folder. Only their owner may `mend` the files, which makes them safe to add to."""
 
+    def __init__(self, script: Any, folder: Path, env_id: str, num_actions: int, mend: bool = False):
+        self.script = script
+        self.dir = folder
+        self.mend = mend
+        self.lines = 0  # in the file that was read last
 
-def json_lines(script: Any, records: list[dict]) -> str:
-    stamped = ({"format_version": script.FORMAT_VERSION} | record for record in records)
-    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in stamped)
+        def stored(record: dict, *where: Any) -> StoredGame:
+            return StoredGame(*where, record["game"], from_record(record, env_id, num_actions).key)  # type: ignore
 
+        self.games: dict[int, StoredGame] = self.read("games", "game", stored)
+        self.game_lines = self.lines
+        self.by_key = {game.key: game for game in self.games.values()}
+        self.answers: dict[int, Answer] = self.read("labels", "question", self.parse_answer)
 
-def read_int(record: dict, name: str, low: int, high: int = 2**32 - 1) -> int:
-    value = record.get(name)
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.40}")
-    return value
-
-
-def read_lines(script: Any, path: Path, key: str, parse: Callable, mend: bool = False) -> dict[int, Any]:
-    """A JSON Lines file, by each line's number under `key`. To `mend` it is to make it safe to add to."""
-    with script.as_run_error(f"cannot read {path}"):
-        lines = path.read_text("utf-8-sig", "replace").split("\n")
-    unended = bool(lines[-1])
-    found = {}
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        with script.as_run_error(place):
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                if number < len(lines):
-                    raise ValueError(f"damaged at column {error.colno}: {error.msg}") from None
-                warnings.warn(f"{place} was cut short, and is skipped")
-                lines[-1] = ""
-                break
-            if not isinstance(record, dict):
-                raise ValueError("it is not a JSON object")
-            if read_int(record, "format_version", 1) > script.FORMAT_VERSION:
-                raise ValueError("a later release wrote it")
-            if read_int(record, key, 1) in found:
-                raise ValueError(f"{key} {record[key]} is on an earlier line too")
-            try:
-                found[record[key]] = parse(place, record)
-            except KeyError as error:
-                raise ValueError(f"it has no {error}") from None
-    if mend and unended:
-        script.write(path, "".join(line + "\n" for line in lines if line))
-    return found
-
-
-def game_record(game: Any, number: int, num_actions: int) -> dict:
-    record = {"game": number, "num_actions": num_actions, "sticky_actions": game.inputs.shape[1] == 4}
-    record |= {name: value for name, value in vars(game).items() if np.isscalar(value)}
-    return record | {"actions": game.actions.tolist(), "inputs": game.inputs.ravel().tolist()}
-
-
-def read_games(script: Any, path: Path, env_id: str, num_actions: int, mend: bool = False) -> dict[int, StoredGame]:
-    def parse(place: str, record: dict) -> StoredGame:
-        theirs = record["env_id"], record["num_actions"]
-        if theirs != (env_id, num_actions):
-            raise ValueError("it is {} with {} actions, not {} with {}".format(*theirs, env_id, num_actions))
-        inputs = np.array(record["inputs"])
-        actions = np.array(record["actions"])
-        for values in inputs, actions:  # EnvPool takes a bad action in silence, or crashes
-            if values.ndim != 1 or values.dtype != int or values.min() < 0 or values.max() >= num_actions:
-                raise ValueError(f"an action is out of range: {env_id} has 0 to {num_actions - 1}")
-        inputs = inputs.astype(np.int8).reshape(-1, 4 if record["sticky_actions"] else 1)
-        length = read_int(record, "length", 1, min(len(inputs), LONGEST))
-        if length != len(actions):
-            raise ValueError(f"its length is {length}, but it has {len(actions)} actions")
-        game = script.Game(
-            score=float(record["score"]),
-            length=length,
-            rewards=np.zeros(0),
-            actions=actions.astype(np.int8),
-            cut=bool(record["cut"]),
-            env_id=env_id,
-            env_seed=read_int(record, "env_seed", 0, 2**31 - 1),
-            resets=read_int(record, "resets", 1, 10**6),
-            inputs=inputs,
-            checksum=read_int(record, "checksum", 0),
-        )
-        return StoredGame(place, game)
-
-    return read_lines(script, path, "game", parse, mend)
-
-
-def read_labels(script: Any, path: Path, games: dict[int, StoredGame], mend: bool = False) -> dict[int, Answer]:
-    def parse(place: str, record: dict) -> Answer:
+    def parse_answer(self, record: dict, *_: Any) -> Answer:
         verdict = record["verdict"]
         if verdict not in (0, 0.5, 1, None):
             raise ValueError(f"the verdict is {verdict!r:.40}, not 1, 0, 0.5 or null")
         for side in "ab":
-            if read_int(record, side, 1) not in games:
+            if read_int(record, side, 1) not in self.games:
                 raise ValueError(f"games.jsonl has no game {record[side]}")
-        return Answer(games[record["a"]], games[record["b"]], None if verdict is None else float(verdict))
+        a, b = (self.games[record[side]] for side in "ab")
+        return Answer(a, b, None if verdict is None else float(verdict), str(record.get("judge", "")))
 
-    return read_lines(script, path, "question", parse, mend)
+    def read(self, name: str, key: str, parse: Callable) -> dict[int, Any]:
+        """A JSON Lines file, by each line's number under `key`."""
+        path = self.dir / f"{name}.jsonl"
+        found: dict[int, Any] = {}
+        self.lines = offset = 0
+        if not path.exists():
+            return found
+        with self.script.as_run_error(f"cannot read {path}"), open(path, "r+b" if self.mend else "rb") as file:
+            line = b"\n"
+            for number, line in enumerate(file, 1):
+                if line.removeprefix(codecs.BOM_UTF8).strip():
+                    with self.script.as_run_error(f"{path}, line {number}"):
+                        record = self.parse_line(line, key, found)
+                        if record is None:
+                            warnings.warn(f"{path}, line {number} was cut short, and is skipped")
+                            if self.mend:
+                                file.truncate(offset)
+                            return found
+                        try:
+                            found[record[key]] = parse(record, path, number, offset)
+                        except KeyError as error:
+                            raise ValueError(f"it has no {error}") from None
+                offset += len(line)
+                self.lines = number
+            if self.mend and not line.endswith(b"\n"):
+                file.write(b"\n")
+        return found
+
+    def parse_line(self, line: bytes, key: str, found: dict) -> dict | None:
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            if line.endswith(b"\n"):
+                raise ValueError(f"damaged at column {error.colno}: {error.msg}") from None
+            return None
+        if not isinstance(record, dict):
+            raise ValueError("it is not a JSON object")
+        if read_int(record, "format_version", 1) > self.script.FORMAT_VERSION:
+            raise ValueError("a later release wrote it")
+        if read_int(record, key, 1) in found:
+            raise ValueError(f"{key} {record[key]} is on an earlier line too")
+        return record
+
+    def line(self, record: dict) -> bytes:
+        stamped = {"format_version": self.script.FORMAT_VERSION} | record
+        return json.dumps(stamped, separators=(",", ":")).encode() + b"\n"
+
+    def add_games(self, games: Iterable[Game]) -> None:
+        """Those that are not yet here."""
+        path = self.dir / "games.jsonl"
+        number = max(self.games, default=0)
+        with self.script.as_run_error(f"cannot write {path}"), open(path, "ab") as file:
+            for game in games:
+                if game.key not in self.by_key:
+                    number += 1
+                    self.game_lines += 1
+                    stored = StoredGame(path, self.game_lines, file.tell(), number, game.key)
+                    file.write(self.line({"game": number} | to_record(game)))
+                    self.games[number] = self.by_key[game.key] = stored
+            file.flush()
+            os.fsync(file)
+
+    def write(self, name: str, answers: dict[int, Answer], mode: str = "wb") -> None:
+        records = (
+            {"question": number, "a": a.number, "b": b.number, "verdict": verdict, "judge": judge}
+            for number, (a, b, verdict, judge) in answers.items()
+        )
+        self.script.write(self.dir / f"{name}.jsonl", b"".join(map(self.line, records)), mode)
+
+    def add_answers(self, answers: dict[int, Answer]) -> None:
+        self.write("labels", answers, "ab")
+        self.answers |= answers
+
+    def remove_answer(self, number: int) -> None:
+        self.write("labels", {n: answer for n, answer in self.answers.items() if n != number})
+        del self.answers[number]
 
 
-def count_actions(script: Any, args: Any) -> int:
-    return int(script.make_pool(args, [0]).action_space.n)
+def lenders_of(run: Path) -> list[Path]:
+    """Formats 1 and 2 kept no copy of what a run borrowed, so its settings must say where that is."""
+    if (run / "borrowed").exists() or not (run / "config.json").exists():
+        return []
+    named = json.loads((run / "config.json").read_bytes())["args"].get("labels_from", [])
+    found = [relocated(Path(lender), run, Path.is_dir) for lender in named]
+    for lender in found:
+        if not lender.is_dir():
+            warnings.warn(f"{run} learned from {lender}, which is gone: those answers are left out")
+    return [lender for lender in found if lender.is_dir()]
 
 
-def earlier_answers(script: Any, args: Any, runs: Sequence[str]) -> list[Answer]:
-    """Those in the run folders, less the passes."""
-    answers: list[Answer] = []
-    for run in runs:
-        games = read_games(script, Path(run, "games.jsonl"), args.env_id, count_actions(script, args))
-        answers += read_labels(script, Path(run, "labels.jsonl"), games).values()
-    return [answer for answer in answers if answer.verdict is not None]
+def earlier_answers(script: Any, runs: Sequence[str], env_id: str, num_actions: int) -> list[Answer]:
+    """Each answer that those runs were given or borrowed, once, less the passes."""
+    answers: dict[tuple, Answer] = {}
+    folders = [Path(run) for run in runs]
+    for run in folders:
+        with script.as_run_error(f"cannot read {run}"):
+            lenders = lenders_of(run)
+        if not (lenders or (run / "labels.jsonl").exists() or (run / "borrowed").exists()):
+            raise script.RunError(f"--labels-from {run}: it has no labels.jsonl; only a run with a budget keeps one")
+        folders += [lender for lender in lenders if lender not in folders]
+        for folder in run / "borrowed", run:
+            answers |= {x.key: x for x in Shelf(script, folder, env_id, num_actions).answers.values()}
+    return [answer for answer in answers.values() if answer.verdict is not None]

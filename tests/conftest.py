@@ -6,19 +6,27 @@ import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
+from preference_rl import ending
 
 SMALL = dict(run_dir="run", device="cpu", num_threads=1, num_envs=16, num_steps=32, num_minibatches=2)
+SMALL |= dict(overlap=False, ent_coef=0.01)
 SMALL_METHOD = {
-    errl: dict(judge="score", rating_games=64, replay_games=128),
+    errl: dict(judge="score", rating_games=64, rating_passes=8, replay_games=128),
     pbrl: dict(judge="score", segment_length=5, label_budget=600, reward_passes=4, reward_batch=320),
     ppo: {},
-    rrd: dict(sampled_steps=4),
+    rrd: dict(sampled_steps=4, reward_passes=8),
 }
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    """It takes longer than many a test's run. The runs in processes of their own draw it."""
+    monkeypatch.setattr(ending, "plot", lambda *_: b"")
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+CONFIG = {"frame_skip": 4, "full_action_space": False}
+
 
 class ToyPool:
     """Each step shows a cue, 0 or 1. Copying it scores +1 and the other scores -1; action 2 scores nothing.
@@ -18,6 +20,7 @@ class ToyPool:
     """
 
     action_space = SimpleNamespace(n=3)
+    config = CONFIG
 
     def __init__(self, seeds, reward=lambda gain: gain, quitting=False):
         self.rngs, self.reward, self.quitting = [np.random.default_rng(seed) for seed in seeds], reward, quitting
@@ -53,6 +56,7 @@ class LivesPool:
     """
 
     action_space = SimpleNamespace(n=2)
+    config = CONFIG
 
     def __init__(self, seeds):
         self.rng = np.random.default_rng(seeds)
@@ -115,5 +119,24 @@ def shared(script):
     return getattr(script, "shared", script)
 
 
+def stop_after(monkeypatch, script, iterations):
+    """The script's next run gets a signal in that iteration."""
+    script, log = shared(script), shared(script).Run.log
+
+    def counted(run, *arguments):
+        log(run, *arguments)
+        if run.step == iterations * run.args.num_envs * run.args.num_steps:
+            script.Run.log = log
+            script.STOP.signals.append(2)
+
+    monkeypatch.setattr(script.STOP, "signals", [])
+    monkeypatch.setattr(script.Run, "log", counted)
+
+
+def verdicts_learned(run="run"):
+    return [match[2] for match in checkpoint(run)["kept"]["answers"].values()]
+
+
 def resume(script, *flags, run="run"):
+    shared(script).STOP.signals.clear()
     return script.train(shared(script).parse_args(["--resume", "--run-dir", run, *flags], script.Args))

@@ -11,26 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
+import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from errl_ppo_atari import RunError, write
-from tools.intervals import mean_and_interval, protocol
-from tools.runs import SavedRun, command
-
-
-def fresh_games(script: Any, envs: Any, agent: Any, count: int) -> list[Any]:
-    """The first games to start. The first to finish would be the short ones."""
-    games, counted = [], set(envs.ids.tolist())
-    with tqdm(total=count, unit="game", leave=False, disable=None) as bar:
-        while counted:
-            for stretch in script.play(envs, agent, 32).stretches:
-                if stretch.over and stretch.env in counted:
-                    games.append(stretch.game)
-                    bar.update()
-                    if len(games) + len(counted) > count:
-                        counted.remove(stretch.env)
-    return games
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from preference_rl.commands import RunError, command
+from preference_rl.games import LONGEST
+from preference_rl.intervals import mean_and_interval, protocol
+from preference_rl.runs import SavedRun, fresh_games
 
 
 def main(
@@ -50,23 +38,30 @@ def main(
         max_episode_steps: cut a game here; 27,000 steps is the half hour of published scores
         sticky_actions: True or False; by default, as in training
         seed: seeds the games
-        script: your fork of a script, if it made the run
+        script: the code to use, if the script that made the run has changed or is gone
     """
-    if not 2 <= games <= 10**6 or seed < 0:
-        raise RunError("--games must be from 2 to 1000000, and --seed 0 or more")
+    if not 2 <= games <= 10_000 or not 1 <= max_episode_steps <= LONGEST or seed < 0:
+        raise RunError(f"--games must be from 2 to 10000, --max-episode-steps from 1 to {LONGEST}, --seed 0 or more")
+    torch.set_num_threads(1)
     run = SavedRun(run_dir, script)
     sticky = run.args.sticky_actions if sticky_actions is None else sticky_actions
     rules: dict[str, Any] = {"max_episode_steps": max_episode_steps, "sticky_actions": sticky}
-    played = fresh_games(run.script, *run.start(seed, num_envs=min(games, 8), **rules), games)
-    scores, lengths = [game.score for game in played], [game.length for game in played]
-    (score, margin), step = mean_and_interval(scores), run.checkpoint["step"]
+    played = fresh_games(run.script, run.make_envs(min(games, 8), seed, **rules), run.agent, games)
+    scores = [game.score for game in played]
+    lengths = [game.length for game in played]
+    score, margin = mean_and_interval(scores)
+    step = run.checkpoint["step"]
     interval = f"95% interval {score - margin:.1f} to {score + margin:.1f}"
     print(f"{run.args.env_id} after {step:,} steps: {score:.1f} ({interval})")
     print(f"mean length {np.mean(lengths):.0f} steps; {sum(game.cut for game in played)} games were cut")
     print(protocol(f"{games} fresh games", **rules) + " Sudden death ends a game." * (run.args.judge == "sudden-death"))
     record = {"format_version": 1, "step": step, "seed": seed, **rules, "scores": scores, "lengths": lengths}
-    write(run_dir / "evaluations.jsonl", json.dumps(record) + "\n", "ab")
+    run.script.write(run.dir / "evaluations.jsonl", json.dumps(record) + "\n", "ab")
+
+
+def console() -> None:
+    command(main)
 
 
 if __name__ == "__main__":
-    command(main)
+    console()

@@ -1,153 +1,246 @@
 """A person at a web page, as a judge.
 
-    python errl_ppo_atari.py --label-budget 100 --judge tools/label.py:person
+    python errl_ppo_atari.py --label-budget 100 --judge person
 
 The page is at http://localhost:8765, or at the port in the environment variable LABEL_PORT.
+LABEL_QUESTION sets the line that says what to judge.
 """
 
 import hashlib
-import json
 import logging
+import math
 import os
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from io import BytesIO
-from pathlib import Path
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import flask
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 from werkzeug.serving import make_server
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-import errl_ppo_atari as errl
-from errl_ppo_atari import Game, as_run_error, write
-from preference_rl.label_files import game_key, read_lines
+from preference_rl import ROOT, ending
+from preference_rl.commands import as_run_error
+from preference_rl.films import SHEET, Studio
+from preference_rl.games import Game, from_play
+from preference_rl.label_files import StoredGame
 from preference_rl.replay import Replayer
-from tools.video import STEPS_A_SECOND, encode
 
-UNDO_SECONDS = 3
-STILLS = 8
 VERDICTS = {"left": 1.0, "right": 0.0, "draw": 0.5, "pass": None}
+AHEAD = 4  # pairs whose films are made before they are shown
+AGENTS = {
+    "Pong-v5": "the green paddle on the right",
+    "Breakout-v5": "the paddle at the bottom",
+    "SpaceInvaders-v5": "the green cannon at the bottom",
+    "BeamRider-v5": "the ship at the bottom",
+    "Boxing-v5": "the white boxer",
+    "Freeway-v5": "the chicken on the left",
+}
 
 
-class Film(threading.Thread):
-    """A game's video and stills, which the page can show while the replay goes on."""
-
-    def __init__(self, args: Any, game: Game):
-        super().__init__(daemon=True)
-        self.args, self.game, self.wanted = args, game, True
-        self.times = sorted(set(np.linspace(0, game.length, STILLS + 1)[1:].round().astype(int).tolist()))
-        self.chunks: list[bytes] = []
-        self.stills: list[bytes] = []
-        self.error: Exception | None = None
-        self.start()
-
-    def write(self, data: bytes) -> None:
-        self.chunks.append(bytes(data))
-
-    def screens(self) -> Iterator[np.ndarray]:
-        for t, envs in enumerate(Replayer(errl, self.args).play(self.game)):
-            if not self.wanted:
-                return
-            yield (screen := envs.pool.render()[0])
-            if t in self.times:
-                Image.fromarray(screen).save(still := BytesIO(), "png")
-                self.stills.append(still.getvalue())
-
-    def run(self) -> None:
-        try:
-            encode(self.screens(), self, live=True)
-        except Exception as error:
-            self.error = error
-
-    def stream(self) -> Iterator[bytes]:
-        sent = 0
-        while self.is_alive() or sent < len(self.chunks):
-            if new := self.chunks[sent:]:
-                sent += len(new)
-                yield b"".join(new)
-            time.sleep(0.1)
-
-    def state(self) -> dict[str, Any]:
-        stills = [t / STEPS_A_SECOND for t in self.times[: len(self.stills)]]
-        return {"seconds": (self.game.length + 1) / STEPS_A_SECOND, "stills": stills}
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 class Person:
-    """Shows a pair and waits. An answer is held, on disk, until the time to take it back has passed."""
+    """Writes each answer to the run's journal as it comes, and takes it out again on Undo."""
 
     def prepare(self, args: Any) -> None:
-        if args.label_budget is None:
-            raise ValueError("a person needs a --label-budget")
-        self.args, self.dir, self.lock = args, Path(args.run_dir), threading.Lock()
-        self.question, self.answer, self.deadline = "", "", 0.0
-        self.films: list[Film] = []
-        self.left, self.left_in_round = args.label_budget - max(self.numbers("labels"), default=0), 0
         port = os.environ.get("LABEL_PORT", "8765")
         with as_run_error(f"the page cannot use port {port}; set LABEL_PORT to another"):
-            listener = socket.create_server(("127.0.0.1", int(port)))
+            self.listener = socket.create_server(("127.0.0.1", int(port)))
+        self.address = f"http://localhost:{self.listener.getsockname()[1]}"
+
+    @contextmanager
+    def attach_to_run(self, script: Any, run: Any, learner: Any) -> Iterator[None]:
+        """Serves the page while the run trains, and tells it how the run ended."""
+        if run.progress >= 1:
+            with self.listener:
+                yield
+            return
+        if "LABEL_QUESTION" in os.environ:
+            script.write(run.dir / "question.txt", os.environ["LABEL_QUESTION"] + "\n")
+        self.desk = desk = Desk(script, run, learner)
+        run.listeners.append(desk.note_iteration)
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        server = make_server("127.0.0.1", 0, make_app(self), threaded=True, fd=listener.fileno())
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        self.address = f"http://localhost:{listener.getsockname()[1]}"
+        server = make_server("127.0.0.1", 0, make_app(desk), threaded=True, fd=self.listener.fileno())
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         print(f"labelling page: {self.address}", file=sys.stderr)
-
-    def numbers(self, name: str) -> list[int]:
-        path = self.dir / f"{name}.jsonl"
-        return list(read_lines(errl, path, "question", lambda *_: None)) if path.exists() else []
-
-    def hold(self, answer: str) -> None:
-        write(self.dir / "held.json", json.dumps({self.question: answer}))
-        self.answer, self.deadline = answer, time.monotonic() + UNDO_SECONDS
-
-    def show(self, a: Game, b: Game) -> None:
-        asked = max(self.numbers("labels"), default=0)
-        self.left = self.args.label_budget - asked
-        self.left_in_round = min(self.left, sum(number > asked for number in self.numbers("pending")))
-        self.films = [Film(self.args, game) for game in (a, b)]
-        self.question = hashlib.sha256(repr((asked, game_key(a), game_key(b))).encode()).hexdigest()[:16]
-        held = json.loads((self.dir / "held.json").read_bytes()) if (self.dir / "held.json").exists() else {}
-        self.hold(held.get(self.question, ""))
-        tqdm.write(f"waiting for your answer to question {asked + 1} at {self.address}; Ctrl-C saves", sys.stderr)
-
-    def __call__(self, a: Game, b: Game) -> float | None:
+        error = None
         try:
-            with self.lock:
-                self.show(a, b)
-            while True:
-                time.sleep(0.05)
-                with self.lock:
-                    replayed = not any(film.is_alive() for film in self.films)  # and so checked against their sums
-                    if errors := [film.error for film in self.films if film.error]:
-                        raise RuntimeError(f"the pair cannot be shown, so it takes no answer: {errors[0]}")
-                    if replayed and self.answer and time.monotonic() > self.deadline:
-                        self.question, self.left = "", self.left - 1
-                        self.left_in_round -= 1
-                        return VERDICTS[self.answer]
+            yield
+        except Exception as raised:
+            error = raised
+            raise
         finally:
-            self.question = ""
-            for film in self.films:
-                film.wanted = False
-                film.join()
+            desk.end(error)
+            server.shutdown()
+            server.server_close()
+            self.listener.close()
+
+    def many(self, pairs: list) -> Iterator[tuple[int, float | None]]:
+        desk = self.desk
+        tqdm.write(f"waiting for {len(pairs)} answers at {self.address}; Ctrl-C saves", sys.stderr)
+        desk.announce()
+        while desk.journal.open_questions():
+            time.sleep(0.02)
+        yield from ()
 
 
-def make_app(person: Person) -> flask.Flask:
-    app = flask.Flask("label", static_folder=Path(__file__).parent / "page", static_url_path="")
+class Desk:
+    """What the page shows and may do. Every tab shows this one state, so a reload loses nothing."""
+
+    def __init__(self, script: Any, run: Any, learner: Any):
+        self.script = script
+        self.run = run
+        self.learner = learner
+        self.journal = learner.journal
+        self.studio = Studio()
+        self.changed = threading.Condition(self.journal.lock)
+        self.version = time.time_ns() // 1000  # so that it rises across resumes too
+        self.polled = -math.inf
+        self.ending: dict[str, str] | None = None
+        self.curve = [(x["global_step"], x.get("charts/episodic_return")) for x in ending.logged(run)]
+        self.paces: list[float] = []  # seconds for an iteration
+        self.last_iteration = time.monotonic()
+        self.latest: Any = None  # finished game
+        self.on_show: Game | None = None  # between rounds
+        self.shown_until = 0.0
+        self.load = lru_cache(4 * AHEAD + 4)(self.load_game)
+
+    def load_game(self, stored: StoredGame) -> Game:
+        game = stored.load()
+        return game if game.ram is not None else Replayer(self.script, self.run.args).replay(game)[0]
+
+    def announce(self) -> None:
+        with self.changed:
+            self.version += 1
+            self.changed.notify_all()
+
+    def note_iteration(self, rollout: Any, metrics: dict) -> None:
+        now = time.monotonic()
+        self.paces = [*self.paces[-8:], now - self.last_iteration]
+        self.last_iteration = now
+        self.curve.append((metrics["global_step"], metrics.get("charts/episodic_return")))
+        self.latest = next((game for _, _, game, over in rollout.stretches if over), self.latest)
+
+    def end(self, error: Exception | None) -> None:
+        run = self.run
+        kind = "failed" if error else "finished" if run.progress >= 1 else "stopped"
+        command = ending.watch_command(run) if kind == "finished" else ending.resume_command(run)
+        if "larger --label-budget" in str(error):
+            command += f" --label-budget {2 * run.args.label_budget}"
+        with self.changed:
+            self.ending = {"kind": kind, "cause": str(error or ""), "command": command}
+            self.announce()
+        if time.monotonic() - self.polled < 5:
+            time.sleep(1)  # for an open page to hear of it
+        self.studio.close()
+
+    def question_id(self, number: int) -> str:
+        a, b, *_ = self.journal.pending.get(number) or self.journal.own.answers[number]
+        return digest(self.run.config["id"], number, a.key, b.key)
+
+    def last_answered(self) -> int | None:
+        return next(reversed(self.journal.own.answers), None)
+
+    def seconds_to_next_round(self) -> float | None:
+        """None if no round is left. ERRL also waits for a round's worth of games."""
+        args, journal = self.run.args, self.journal
+        batch = args.num_envs * args.num_steps
+        steps = np.linspace(self.run.step, args.total_timesteps, 500)[:-1]
+        due = next((step for step in steps if journal.due(step / args.total_timesteps) > journal.spent), None)
+        if due is None:
+            return None
+        lengths = [length for _, length, _ in self.run.state["recent"]] or [1000]
+        games = getattr(self.script, "ROUND_GAMES", 0) - getattr(self.learner, "new_games", 0)
+        wait = max(due - self.run.step, games * np.mean(lengths[-16:]), batch)
+        return float(wait / batch * np.median(self.paces or [1]))
+
+    def film(self, game: Game, wanted: dict[str, Game]) -> dict[str, Any]:
+        name = digest(game.env_id, game.key)
+        wanted[name] = game
+        return {"name": name, "steps": game.length}
+
+    def between_rounds(self, wanted: dict[str, Game]) -> dict[str, Any]:
+        if self.latest and time.monotonic() > self.shown_until:
+            self.on_show = from_play(self.latest, self.run.envs)
+            self.shown_until = time.monotonic() + max(10, self.on_show.length / 60)
+        critic: Any = getattr(self.learner, "critic", None)
+        curve = [point for point in self.curve if point[1] is not None]
+        return {
+            "seconds": self.seconds_to_next_round(),
+            "curve": curve[:: len(curve) // 200 + 1],
+            "latest": self.on_show and self.film(self.on_show, wanted),
+            "events": critic.summary().splitlines() if hasattr(critic, "summary") else None,
+        }
+
+    def state(self) -> dict[str, Any]:
+        run, args = self.run, self.run.args
+        asked = run.dir / "question.txt"
+        with self.changed:
+            questions = {} if self.ending else self.journal.open_questions()
+            wanted: dict[str, Game] = {}
+            pairs = [
+                {"id": self.question_id(n), "number": n, "films": [self.film(self.load(x), wanted) for x in (a, b)]}
+                for n, (a, b, *_) in list(questions.items())[:AHEAD]
+            ]
+            last = None if self.ending else self.last_answered()
+            state = {
+                "version": self.version,
+                "env_id": args.env_id,
+                "agent": AGENTS.get(args.env_id, "the first player"),
+                "question": asked.read_text("utf-8-sig", "replace").strip() if asked.exists() else "",
+                "folder": str(run.dir),
+                "resume": ending.resume_command(run),
+                "step": run.step,
+                "total": args.total_timesteps,
+                "left": args.label_budget - self.journal.spent,
+                "left_in_round": len(questions),
+                "sheet": SHEET,
+                "pairs": pairs,
+                "undo": last and self.question_id(last),
+                "training": None if pairs or self.ending else self.between_rounds(wanted),
+                "ending": self.ending,
+            }
+            self.studio.want(wanted)
+        return state
+
+    def act(self, question: str, action: str) -> str | None:
+        """Returns why not, if it cannot be done."""
+        with self.changed:
+            if self.ending:
+                return "the run has ended"
+            if action == "undo":
+                last = self.last_answered()
+                if not last or self.question_id(last) != question:
+                    return "that is no longer the last answer"
+                if self.run.step + self.run.args.num_envs * self.run.args.num_steps >= self.run.args.total_timesteps:
+                    if not self.journal.open_questions():
+                        return "the run has made its last use of it"
+                self.journal.take_back(last)
+            else:
+                number = next(iter(self.journal.open_questions()), None)
+                if not number or self.question_id(number) != question:
+                    return "that pair has its answer already"
+                self.journal.record(number, VERDICTS[action])
+            self.announce()
+        return None
+
+
+def make_app(desk: Desk) -> flask.Flask:
+    app = flask.Flask("label", static_folder=ROOT / "tools/page", static_url_path="")
     app.config.update(TRUSTED_HOSTS=["localhost", "127.0.0.1"], MAX_CONTENT_LENGTH=1000)  # any port, for ssh -L
-
-    def film(question: str, side: int) -> Film:
-        with person.lock:
-            return person.films[side] if question == person.question and side < 2 else flask.abort(404)
 
     @app.after_request
     def keep_to_this_page(response: flask.Response) -> flask.Response:
-        response.headers["Content-Security-Policy"] = "default-src 'self' blob: data:; frame-ancestors 'none'"
+        response.headers["Content-Security-Policy"] = "default-src 'self' data:; frame-ancestors 'none'"
+        response.headers["Cross-Origin-Resource-Policy"] = "same-origin"
         response.headers["Cache-Control"] = "no-store"
         return response
 
@@ -157,28 +250,32 @@ def make_app(person: Person) -> flask.Flask:
 
     @app.get("/state")
     def state() -> dict[str, Any]:
-        with person.lock:
-            shown = {name: getattr(person, name) for name in ("question", "answer", "left", "left_in_round")}
-            return shown | {"env_id": person.args.env_id, "films": [film.state() for film in person.films]}
+        """Waits for a change, so that even a tab in the background hears of it at once."""
+        seen = flask.request.args.get("seen", type=int)
+        with desk.changed:
+            desk.polled = time.monotonic()
+            desk.changed.wait_for(lambda: desk.version != seen, 1)
+        return desk.state()
 
-    @app.get("/video/<question>/<int:side>")
-    def video(question: str, side: int) -> flask.Response:
-        return flask.Response(film(question, side).stream(), mimetype="video/webm")
+    @app.get("/film/<name>/<int:number>")
+    def sheet(name: str, number: int) -> Any:
+        if name not in desk.studio.films:
+            flask.abort(404)
+        try:
+            png = desk.studio.sheet(name, number)
+        except Exception as error:
+            return flask.Response(f"{type(error).__name__}: {error}", 500, mimetype="text/plain")
+        return flask.Response(png, mimetype="image/png") if png else ("", 202)
 
-    @app.get("/still/<question>/<int:side>/<int:number>")
-    def still(question: str, side: int, number: int) -> flask.Response:
-        stills = film(question, side).stills
-        return flask.Response(stills[number], mimetype="image/png") if number < len(stills) else flask.abort(404)
-
-    @app.post("/answer/<question>/<any(left, right, draw, pass, undo):answer>")
-    def answer(question: str, answer: str) -> tuple[str, int]:
+    @app.post("/answer/<question>/<any(left, right, draw, pass, undo):action>")
+    def answer(question: str, action: str) -> Any:
         if flask.request.origin != flask.request.host_url.rstrip("/"):
-            return "only the labelling page may answer", 403
-        with person.lock:
-            if question != person.question or bool(person.answer) != (answer == "undo"):
-                return "that question has its answer already", 409
-            person.hold("" if answer == "undo" else answer)
-        return "", 204
+            return {"refused": "only the labelling page may answer"}, 403
+        try:
+            refused = desk.act(question, action)
+        except desk.script.RunError as error:  # such as a full disk
+            return {"refused": str(error)}, 500
+        return ({"refused": refused}, 409) if refused else desk.state()
 
     return app
 

@@ -11,8 +11,7 @@ The terminal form is the "vanilla PPO" of "ELO-Rated Sequence Rewards"; docs/bas
 
 import sys
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
@@ -31,7 +30,7 @@ class Args(shared.RunArgs):
     reward: Literal["dense", "terminal"] = "dense"  # when the actor is paid
 
     algorithm = "ppo"
-    judge, label_budget, labels_from = "", None, ()  # this script is told the score
+    judge = "score"  # never asked: this script is told the score
     presets = {("obs", "pixels"): shared.PIXELS}
     limits = dict[str, tuple]()
 
@@ -49,21 +48,27 @@ def terminal_rewards(rollout: shared.Rollout, scores: list[float]) -> np.ndarray
     for _, rows, game, over in rollout.stretches:
         if over:
             rewards[rows[-1]] = game.score / (np.square(scores).mean() ** 0.5 or 1)
-            game.cut = False  # a cut game is paid too, so to bootstrap it would pay it twice
     return rewards
 
 
-def train(args: Args, stopping: Callable = lambda: shared.STOP.signals) -> shared.Agent:
-    args = shared.checked(args)
+def uncut(rollout: shared.Rollout) -> shared.Rollout:
+    """A cut game is paid its score too, so to bootstrap it would pay it twice."""
+    return replace(rollout, stretches=[x._replace(game=replace(x.game, cut=False)) for x in rollout.stretches])
+
+
+def train(args: Args) -> shared.Agent:
     run = shared.Run(args)
     with run.training(SimpleNamespace(parts={}, kept=SimpleNamespace())):
-        while run.step < args.total_timesteps and not stopping():
+        while run.progress < 1 and not shared.STOP.signals:
             rollout = run.play()
             scores = [score for score, _, _ in run.state["recent"]]
+            scores += [game.score for _, _, game, over in rollout.stretches if over]
             metrics = {}
-            if args.reward == "dense" or scores:
-                rewards = dense_rewards(rollout) if args.reward == "dense" else terminal_rewards(rollout, scores)
-                metrics = shared.ppo_update(run, rollout, torch.from_numpy(rewards))
+            if args.reward == "dense":
+                metrics = shared.ppo_update(run, rollout, torch.from_numpy(dense_rewards(rollout)))
+            elif scores:
+                rewards = terminal_rewards(rollout, scores[-100:])
+                metrics = shared.ppo_update(run, uncut(rollout), torch.from_numpy(rewards))
             run.log(rollout, metrics)
     if args.reward == "terminal" and not run.state["recent"]:
         warnings.warn("the actor is untrained: no game has finished")

@@ -14,7 +14,6 @@ Equations are numbered as in "ELO-Rated Sequence Rewards"; docs/baselines.md lis
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +25,8 @@ from torch import Tensor
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 import pbrl_ppo_atari as shared
+from preference_rl.extras import reward_correlation
+from preference_rl.store import WholeGames
 
 FIRST_FIT = 8  # games finished before the first fit
 UNIT = 0.02  # scores are scaled to this root mean square for each step, whatever the game pays
@@ -39,7 +40,7 @@ class Args(shared.RunArgs):
     sampled_steps: int = 512  # steps drawn from a game by rrd (its K) and by ircr
     unbiased: bool = False  # take the sample's variance off rrd's loss, which leaves least squares on average
     reward_inputs: Literal["all", "change"] = "change"  # from RAM, the bytes and their change, or the change alone
-    reward_passes: int = 8  # gradient steps an iteration
+    reward_passes: int = 4  # gradient steps an iteration
     reward_games: int = 4  # games drawn for each
     reward_learning_rate: float = 3e-3  # AdamW's, for the reward model
     sparsity: float = 5e-4  # weight of the penalty on each input that the model uses
@@ -47,8 +48,8 @@ class Args(shared.RunArgs):
     kept_steps: int = 5000  # steps kept of each; a longer game is sampled
 
     algorithm = "rrd"
-    judge, label_budget, labels_from = "", None, ()  # this script is told the score
-    presets = {("obs", "pixels"): shared.PIXELS | dict(reward_passes=4, reward_learning_rate=1e-3, kept_steps=128)}
+    judge = "score"  # never asked: this script is told the score
+    presets = {("obs", "pixels"): shared.PIXELS | dict(reward_passes=2, reward_learning_rate=1e-3, kept_steps=128)}
     limits = {
         "reward_learning_rate": (1e-6, 1000),
         "sparsity": (0, 1000),
@@ -81,18 +82,18 @@ def ircr_loss(r: Tensor, score: float, lowest: float, highest: float) -> Tensor:
 class Decomposer:
     """The replay of finished games, and the reward model that learns from their scores."""
 
-    def __init__(self, args: Args, run: shared.Run):
-        self.args = args
+    def __init__(self, run: shared.Run):
+        self.args = args = run.args
         self.rng = run.rng
         self.model = shared.RewardModel(args, run.envs.num_actions, members=1).to(run.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), args.reward_learning_rate, fused=True)
-        self.samples = np.zeros((args.num_envs, min(args.kept_steps, args.max_episode_steps)), self.model.dtype)
+        self.whole_games = WholeGames(run, self.model.dtype)
         self.parts = {"model": self.model, "model_optimizer": self.optimizer}
         self.kept = SimpleNamespace(games=[])  # each one's score, length and compressed steps
 
     def add_games(self, rollout: shared.Rollout, steps: np.ndarray) -> None:
         self.model.normalise.update(self.model.inputs(steps[::7]))
-        for game, kept in shared.finished_games(rollout, steps, self.samples, self.rng):
+        for game, kept in self.whole_games.finished(rollout, steps):
             self.kept.games.append((game.score, game.length, zlib.compress(kept.tobytes(), 1)))
         del self.kept.games[: -self.args.replay_games]
 
@@ -124,14 +125,13 @@ class Decomposer:
         return shared.actor_reward(self.model.predict(steps), centre=self.args.method == "ircr")
 
 
-def train(args: Args, stopping: Callable = lambda: shared.STOP.signals) -> shared.Agent:
-    args = shared.checked(args)
+def train(args: Args) -> shared.Agent:
     if args.unbiased and (args.method != "rrd" or min(args.sampled_steps, args.kept_steps) < 2):
         raise shared.RunError("--unbiased needs --method rrd, and 2 or more of --sampled-steps and --kept-steps")
     run = shared.Run(args)
-    learner = Decomposer(args, run)
+    learner = Decomposer(run)
     with run.training(learner):
-        while run.step < args.total_timesteps and not stopping():
+        while run.progress < 1 and not shared.STOP.signals:
             rollout = run.play()
             steps = learner.model.steps(rollout.next_obs, rollout.actions)
             learner.add_games(rollout, steps)
@@ -140,7 +140,7 @@ def train(args: Args, stopping: Callable = lambda: shared.STOP.signals) -> share
                 for _ in range(args.reward_passes):
                     metrics = learner.fit()
                 rewards = learner.rewards(steps)
-                metrics |= shared.reward_correlation(rollout, rewards) | shared.ppo_update(run, rollout, rewards)
+                metrics |= reward_correlation(rollout, rewards) | shared.ppo_update(run, rollout, rewards)
             run.log(rollout, metrics)
     if len(learner.kept.games) < FIRST_FIT:
         warnings.warn(f"the actor is untrained: fitting starts once {FIRST_FIT} games have finished")

@@ -13,10 +13,9 @@ CODECS = {
 }
 
 
-def encode(frames: Iterable[np.ndarray], file: Any, kind: str = "webm", live: bool = False) -> None:
-    """Write RGB frames to a binary file. A live video can be played while it is still being written."""
-    options = {"live": "1", "cluster_time_limit": "1000", "flush_packets": "1"} if live else {}
-    with av.open(file, "w", kind, options) as container:
+def encode(frames: Iterable[np.ndarray], file: Any, kind: str = "webm") -> None:
+    """Write RGB frames to a binary file."""
+    with av.open(file, "w", kind) as container:
         stream: Any = container.add_stream(CODECS[kind][0], STEPS_A_SECOND, CODECS[kind][1])
         stream.gop_size, stream.thread_count = 2 * STEPS_A_SECOND, 1  # a key frame every two seconds, for seeking
         for t, frame in enumerate(frames):
