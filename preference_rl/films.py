@@ -11,7 +11,7 @@ from preference_rl.console import consoles
 from preference_rl.games import Game
 
 SHEET = 32  # frames, one under another, in a PNG
-KEPT = 24  # films
+KEPT = 32  # films
 WORKERS = 2
 
 
@@ -25,6 +25,11 @@ class Film:
     @property
     def done(self) -> bool:
         return len(self.sheets) > self.game.length // SHEET
+
+    @property
+    def ready(self) -> bool:
+        """Whether it can start without a wait."""
+        return len(self.game.inputs) == self.game.length or bool(self.sheets or self.error)
 
 
 class Studio:

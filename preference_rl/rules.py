@@ -15,7 +15,6 @@ SCORE_AT = {  # RAM bytes (the score, and what the game derives from it to draw 
 STICKINESS = 0.25
 SUDDEN_DEATH = -5
 HEIGHT, WIDTH = 210, 160  # of the screen that EnvPool shrinks; it crops a taller one
-DOWN, ACROSS = (np.eye(n, dtype=np.float32).repeat(84, 0).reshape(84, n, n).mean(1) for n in (HEIGHT, WIDTH))
 
 
 def grey(rgb: np.ndarray) -> np.ndarray:
@@ -23,8 +22,13 @@ def grey(rgb: np.ndarray) -> np.ndarray:
 
 
 def shrink(screens: np.ndarray) -> np.ndarray:
-    """To 84 x 84, by the mean over each new pixel's area."""
-    return (DOWN @ screens[..., :HEIGHT, :] @ ACROSS.T).round().astype(np.uint8)
+    """To 84 x 84, by the mean over each new pixel's area. A matrix product would wake BLAS's threads."""
+    rows = screens[..., :HEIGHT, :].astype(np.uint16).repeat(2, -2)
+    rows = rows.reshape(*screens.shape[:-2], 84, 5, WIDTH).sum(-2, np.int32)
+    edges, parts = np.divmod(np.arange(85) * 40, 21)  # a new pixel is 40/21 old ones wide
+    rows = np.concatenate([rows, 0 * rows[..., :1]], -1)
+    so_far = 21 * (rows.cumsum(-1, np.int32) - rows)[..., edges] + parts * rows[..., edges]
+    return ((np.diff(so_far) + 100) // 200).astype(np.uint8)
 
 
 def as_shown(args: Any, screen: Any, info: dict) -> tuple[Any, dict]:

@@ -1,3 +1,5 @@
+import os
+
 import envpool
 import pytest
 from toy import ToyPool
@@ -24,8 +26,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_plot(monkeypatch):
-    """It takes longer than many a test's run. The runs in processes of their own draw it."""
+def no_waiting(monkeypatch):
+    """Each takes longer than many a test's run. The runs in processes of their own do both."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(ending, "plot", lambda *_: b"")
 
 

@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tokenize
 from pathlib import Path
 
 import pytest
-from toy import checkpoint, episodes, metrics, resume, same, shared
+from toy import PixelToyPool, ToyPool, checkpoint, episodes, metrics, resume, same, shared
 
 import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
+import preference_ucb_theory as theory
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
 
@@ -50,12 +52,13 @@ def test_the_same_seed_gives_the_same(toy, script, changes):
 
 
 @every_variant
-def test_it_trains_from_pixels_on_games_longer_than_a_rollout(script, changes):
-    small = dict(env_id="Breakout-v5", obs="pixels", num_envs=8, num_steps=25, max_episode_steps=60, device="cpu")
-    small |= dict(total_timesteps=800, update_epochs=1, num_minibatches=2, num_threads=1, run_dir="run")
+def test_it_trains_from_pixels_on_games_longer_than_a_rollout(use_game, script, changes):
+    use_game(PixelToyPool)
+    small = dict(obs="pixels", num_envs=8, num_steps=5, device="cpu")
+    small |= dict(total_timesteps=160, update_epochs=1, num_minibatches=2, num_threads=1, run_dir="run")
     if script is not ppo:
-        small |= dict(reward_passes=1, kept_steps=16)
-    small |= {pbrl: dict(reward_batch=50, judge="score"), rrd: dict(reward_games=2), ppo: {}}[script]
+        small |= dict(reward_passes=1, kept_steps=8)
+    small |= {pbrl: dict(reward_batch=20, judge="score", segment_length=5), rrd: dict(reward_games=2), ppo: {}}[script]
     script.train(script.Args(**small | changes))
     assert len(episodes()) == 8 and metrics()[-1]["losses/approx_kl"] > 0
 
@@ -65,7 +68,6 @@ def test_it_trains_from_pixels_on_games_longer_than_a_rollout(script, changes):
     [
         (pbrl, "--label-budget 0", "no answers to learn from"),
         (pbrl, "--label-budget -1", "--label-budget must be"),
-        (pbrl, "--segment-length 129", "a clip must fit"),
         (pbrl, "--max-episode-steps 24", "a clip must fit"),
         (pbrl, "--label-noise nan", "--label-noise must be"),
         (pbrl, "--judge kind", "unknown judge"),
@@ -81,6 +83,26 @@ def test_bad_input_is_refused_before_anything_is_written(script, flags, cause):
     with pytest.raises(shared(script).RunError, match=cause):
         script.train(shared(script).parse_args(flags.split(), script.Args))
     assert not list(Path().iterdir())
+
+
+def test_a_rollout_grows_to_hold_a_clip(toy, use_game):
+    use_game(ToyPool, quitting=True)
+    pbrl.train(toy(pbrl, num_steps=8, segment_length=20, total_timesteps=640))
+    assert [line["global_step"] for line in metrics()] == [320, 640] and metrics()[-1]["reward/questions"] > 0
+
+
+def code_size(script):
+    """Lines; tokens, which are names, operators and numbers; and tokens to a line of code."""
+    with open(script.__file__, "rb") as file:
+        tokens = list(tokenize.tokenize(file.readline))
+    code = [token.start[0] for token in tokens if token.type in (tokenize.NAME, tokenize.OP, tokenize.NUMBER)]
+    return tokens[-1].start[0] - 1, len(code), len(code) / len(set(code))
+
+
+def test_the_scripts_stay_small():
+    for lines, tokens, density in map(code_size, (errl, pbrl, theory)):
+        assert lines <= 850 and tokens <= 8000 and density <= 11
+    assert code_size(ppo)[0] + code_size(rrd)[0] <= 400
 
 
 def test_errl_and_pbrl_share_their_settings_games_ppo_and_run_folder_word_for_word():

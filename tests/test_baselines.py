@@ -82,4 +82,4 @@ def test_the_true_reward_is_paid_on_the_right_step(toy, use_game, reward):
     else:
         last = np.isin(np.arange(18 * 16) // 16, [2, 12])
         assert ppo.terminal_rewards(rollout, [60, -60]) == approx(last * after / 2)
-    assert sum(stretch.game.cut for stretch in rollout.stretches) == (32 if reward == "dense" else 0)
+    assert [sum(stretch.game.cut for stretch in x.stretches) for x in (rollout, ppo.uncut(rollout))] == [32, 0]

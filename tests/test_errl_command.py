@@ -1,14 +1,17 @@
 """The command line: bad input, defaults and W&B."""
 
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from toy import metrics
+from toy import checkpoint, metrics, resume
 
 import errl_ppo_atari as errl
 
@@ -19,7 +22,9 @@ import errl_ppo_atari as errl
         ("--env-id Pnog-v5", "nearest is Pong-v5"),
         ("--env-id pong", "nearest is Pong-v5"),
         ("--env-id BreakoutNoFrameskip-v4", "nearest is Breakout-v5"),
-        ("--env-id Ant-v5", "not one of EnvPool's Atari games"),
+        ("--env-id Ant-v5", "only Atari is supported"),
+        ("--env-id CartPole-v1", "only Atari is supported"),
+        ("--num-envs 10000 --num-steps 10000 --stacked-frames 16", "GiB of memory"),
         ("--env-id Qbert-v5 --hide-score", "only in Pong-v5"),
         ("--eta 0", "--eta must be"),
         ("--eta -1", "--eta must be"),
@@ -55,10 +60,62 @@ def test_bad_input_gets_one_line_and_exit_code_2(monkeypatch, capsys, flags, cau
     assert stopped.value.code == 2 and cause in line and os.listdir() == ["judge.py"]
 
 
+def test_a_sweeps_spelling_of_a_switch_is_understood():
+    args = errl.parse_args(["--hide_score=True", "--anneal_lr=False", "--overlap=false", "--exp_name=True"])
+    assert (args.hide_score, args.anneal_lr, args.overlap, args.exp_name) == (True, False, False, "True")
+
+
+@pytest.mark.slow
+def test_what_cannot_fit_under_a_memory_cap_is_refused_at_once_with_its_size():
+    def capped():
+        resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30, 8 * 2**30))
+
+    flags = "--num-envs 16 --num-steps 10000 --obs pixels".split()
+    result = subprocess.run([sys.executable, errl.__file__, *flags], preexec_fn=capped, capture_output=True, text=True)
+    assert result.returncode == 2 and not os.listdir()
+    assert re.search(r"need about 3\d\.\d GiB .* may have [0-7]\.\d: lower --num-envs x --num-steps", result.stderr)
+
+
+def test_the_cores_are_those_that_the_process_may_use():
+    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import errl_ppo_atari as e; "
+    program += "print(e.make_pool(e.Args(), [1, 2]).config['num_threads'])"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=Path(errl.__file__).parent) == b"1\n"
+
+
+class Tracker:
+    def __init__(self, monkeypatch):
+        self.logged, self.exit_codes = [], []
+        monkeypatch.setenv("WANDB_MODE", "offline")
+        monkeypatch.setattr("preference_rl.settings.check_login", lambda _: None)
+        monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda *_, **__: self))
+
+    def define_metric(self, name, step_metric):
+        assert (name, step_metric) == ("*", "global_step")
+
+    def log_code(self, root, include_fn):
+        self.code = [path.read_bytes() for path in Path(root).iterdir() if include_fn(str(path), root)]
+
+    def log(self, line):
+        assert line["global_step"] <= checkpoint()["step"]  # so that no kill can abandon it
+        self.logged.append(line)
+
+    def finish(self, exit_code):
+        self.exit_codes.append(exit_code)
+
+
+def test_wandb_gets_the_code_only_steps_that_are_saved_and_how_the_run_ended(toy, monkeypatch):
+    tracker = Tracker(monkeypatch)
+    with pytest.raises(errl.RunError, match="ZeroDivisionError"):
+        errl.train(toy(track=True), lambda a, b: 1 // (a.resets < 10))
+    resume(errl, "--judge", "score")
+    assert tracker.exit_codes == [1, 0] and tracker.logged == metrics()
+    assert tracker.code == [Path(errl.__file__).read_bytes()]
+
+
 def tracked(**variables):
     env = {k: v for k, v in os.environ.items() if not k.startswith("WANDB")}
     env |= {"HOME": os.getcwd(), "WANDB_ERROR_REPORTING": "false"} | variables
-    flags = "--track --run-dir run --env-id Breakout-v5 --num-envs 8 --max-episode-steps 64 --total-timesteps 1024"
+    flags = "--track --run-dir run --env-id Breakout-v5 --num-envs 16 --max-episode-steps 64 --total-timesteps 1024"
     command = [sys.executable, errl.__file__, *flags.split()]
     return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
 
@@ -73,6 +130,7 @@ def test_track_offline_records_every_metric():
     assert tracked(WANDB_MODE="offline").returncode == 0
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert all(name.encode() in record.read_bytes() for name in metrics()[-1])
+    assert b"script.py" in record.read_bytes()
     assert repr(metrics()[-1]["losses/entropy"]).encode() in record.read_bytes()
 
 
@@ -92,7 +150,7 @@ def test_paper_has_the_settings_of_table_1():
     ],
 )
 def test_flags_and_python_bring_the_same_defaults_and_beat_them(flags, settings):
-    args = errl.parse_args(["--run-dir", "run", *flags.split()])
+    args = errl.checked(errl.parse_args(["--run-dir", "run", *flags.split()]))
     assert args == errl.checked(errl.Args(run_dir="run", **settings))
     assert args.stacked_frames == 4 and all(getattr(args, name) == value for name, value in settings.items())
 

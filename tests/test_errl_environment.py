@@ -9,7 +9,8 @@ import torch
 from toy import episodes
 
 import errl_ppo_atari as errl
-from preference_rl.rules import SCORE_AT
+from preference_rl.games import from_play
+from preference_rl.rules import SCORE_AT, as_shown, grey, shrink
 
 gymnasium.register_envs(ale_py)
 
@@ -21,11 +22,13 @@ def start(**settings):
 
 def rollout_of(envs, steps):
     torch.manual_seed(0)
-    return errl.play(envs, errl.Agent(envs.args, envs.num_actions), steps)
+    rollout = errl.play(envs, errl.Agent(envs.args, envs.num_actions), steps)
+    rollout.envs = envs
+    return rollout
 
 
 def finished(rollout):
-    return [stretch.game for stretch in rollout.stretches if stretch.over]
+    return [from_play(stretch.game, rollout.envs) for stretch in rollout.stretches if stretch.over]
 
 
 def last_ram(rollout):
@@ -62,7 +65,7 @@ def test_a_whole_game_matches_ale_py(env_id, sticky):
             if not over:
                 seen, reward, over, _, _ = env.step(action)
                 rewards[-1] += reward
-        assert (seen == ram[t + 1]).all()
+        assert (seen == ram[t + 1]).all() and (seen == game.ram[t + 1]).all() and env.ale.lives() == game.lives[t + 1]
     assert over and not game.cut
     assert game.rewards.tolist() == rewards and game.score == sum(rewards) != 0
 
@@ -135,8 +138,7 @@ def test_hide_score_leaves_no_ram_that_depends_on_the_score(env_id):
         for index in score_bytes[env_id[:-3]]:
             env.ale.setRAM(index, score)
         seen.append({"ram": np.array([env.step(0)[0] for _ in range(3)])})
-    pool = start(env_id=env_id, hide_score=True).pool
-    hidden = [pool.shown(None, info)[1]["ram"] for info in seen]
+    hidden = [as_shown(errl.Args(env_id=env_id, hide_score=True), None, info)[1]["seen_ram"] for info in seen]
     assert (seen[0]["ram"] != seen[1]["ram"]).any() and (hidden[0] == hidden[1]).all()
 
 
@@ -149,7 +151,7 @@ def test_hide_score_blanks_the_digits_and_nothing_else(env_id):
     assert (np.delete(shown.obs[0], rows, 1) == np.delete(hidden.obs[0], rows, 1)).all()
 
 
-def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(monkeypatch):
+def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(toy, monkeypatch):
     seeds, make_pool = [], errl.make_pool
     monkeypatch.setattr(errl, "make_pool", lambda args, these: seeds.extend(these) or make_pool(args, these))
     for seed, steps in (1, 8), (2, 8), (2, 16):
@@ -176,4 +178,26 @@ def test_hiding_the_score_changes_neither_the_game_nor_its_checksum():
     for actions in np.random.default_rng(0).integers(6, size=(150, 2)):
         plain.step(actions), hidden.step(actions)
     assert plain.frames[:, -1, 13].all() and not hidden.frames[:, :, 13].any()
-    assert (plain.checksums == hidden.checksums).all() and plain.game(0, False).score == hidden.game(0, False).score < 0
+    a, b = (from_play(envs.game(0, False), envs) for envs in (plain, hidden))
+    assert a.checksum == b.checksum and a.score == b.score == -int(b.ram[-1, 13]) < 0
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+def test_from_pixels_a_games_last_screen_is_its_last_frame(sticky):
+    """Some of these games end in the first two frames of a step, where EnvPool repeats the step before."""
+    envs = start(env_id="Breakout-v5", obs="pixels", num_envs=1, sticky_actions=sticky)
+    rng, games = np.random.default_rng(0), 0
+    while games < 6:
+        if envs.step(rng.integers(4, size=1)):
+            last = envs.pool.pool.render()
+            assert (envs.frames[:, -1] == shrink(grey(last))).all()
+            envs.frames[:] = envs.reset(envs.ids)
+            games += 1
+
+
+def test_with_sticky_actions_screens_are_pooled_before_they_shrink_as_envpools_are():
+    plain, sticky = (start(env_id="SpaceInvaders-v5", obs="pixels", num_envs=1, sticky_actions=x) for x in (0, 1))
+    for action in np.random.default_rng(0).integers(6, size=(150, 1)):
+        sticky.pool.replayed = action.repeat(4)
+        plain.step(action), sticky.step(action)
+        assert np.abs(plain.frames[:, -1].astype(int) - sticky.frames[:, -1]).max() <= 1

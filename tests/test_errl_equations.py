@@ -122,7 +122,7 @@ def test_a_tile_is_the_mean_of_six_by_six_pixels():
 
 def test_a_rating_pass_follows_the_bradley_terry_gradient_and_the_penalty(toy):
     args = toy(eta=0.5, sparsity=0.3)
-    rater = errl.Rater(args, None, errl.Run(args))
+    rater = errl.Rater(errl.Run(args))
     ours, theirs = (rater.critic.record(*random_game(length, length)) for length in (40, 25))
     stakes = rater.critic.stakes.data.normal_(generator=torch.manual_seed(0)).clone().requires_grad_()
     temperature, weights = 0.5 * 40, stakes * rater.critic.costs[0] / rater.critic.costs
@@ -137,7 +137,7 @@ def test_a_rating_pass_follows_the_bradley_terry_gradient_and_the_penalty(toy):
 
 @pytest.mark.parametrize("count, plays", [(16, 2), (48, 6), (120, 15)])
 def test_a_round_asks_no_pair_twice_and_every_game_plays_as_often(toy, count, plays):
-    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    rater = errl.Rater(errl.Run(toy()))
     rater.replay += range(20)
     rater.new_games = 20
     pairs = rater.shuffled_pairs(count)
@@ -146,7 +146,7 @@ def test_a_round_asks_no_pair_twice_and_every_game_plays_as_often(toy, count, pl
 
 
 def test_the_actors_reward_worked_and_free_of_scale(toy):
-    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    rater = errl.Rater(errl.Run(toy()))
     frames = np.zeros((2, 2, 128), np.uint8)
     rollout = SimpleNamespace(obs=frames, actions=np.array([0, 1]), next_obs=frames)
     assert rater.rewards(rollout).tolist() == [0, 0]
@@ -164,7 +164,7 @@ def test_the_summary_names_the_largest_stakes_with_their_weights():
 
 
 def test_a_quarter_of_a_rounds_seats_go_to_earlier_games_which_never_meet_each_other(toy):
-    rater = errl.Rater(toy(), None, errl.Run(toy()))
+    rater = errl.Rater(errl.Run(toy()))
     rater.replay += range(100)
     rater.new_games = 16
     earlier = np.array(rater.shuffled_pairs(48)) < 84

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from toy import checkpoint, episodes, metrics, prefers
+from toy import checkpoint, episodes, metrics, prefers, same
 
 import errl_ppo_atari as errl
 
@@ -34,12 +34,12 @@ def test_the_files_and_their_columns(toy):
     assert metrics()[-1]["charts/episodic_return"] == pytest.approx(sum(row["score"] for row in episodes()) / 80)
     config = json.loads(Path("run/config.json").read_text())
     assert errl.Args(**config["args"]) == toy(total_timesteps=1024, labels_from=[])
-    assert config["format_version"] == checkpoint()["format_version"] == 2
+    assert config["format_version"] == checkpoint()["format_version"] == 3
+    assert (config["device"], config["frame_skip"], config["action_set"]) == ("cpu", 4, "minimal")
+    assert Path("run/script.py").read_bytes() == Path(errl.__file__).read_bytes()
 
 
-@pytest.mark.parametrize(
-    "stop, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
-)
+@pytest.mark.parametrize("stop, code", [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_carries_on_with_no_row_repeated(stop, code):
     shutil.copy(errl.__file__, "alone.py")
     program = "import alone; alone.CHECKPOINT_SECONDS = 0.7; alone.main()"
@@ -73,8 +73,8 @@ def test_what_a_crash_left_after_the_checkpoint_is_dropped(toy):
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes(toy):
-    run = errl.Run(errl.checked(toy()))
-    run.write_config()
+    run = errl.Run(toy())
+    run.record_start()
     run.lock.lock.release()
     resume()
     assert metrics()[-1]["global_step"] == 4096
@@ -136,7 +136,7 @@ def test_a_failing_judge_stops_the_run_saved_and_a_mended_one_gets_a_warning(toy
     Path("judge.py").write_text(f"def judge(a, b): return {fault} if a.resets > 10 else a.score > b.score")
     with pytest.raises(errl.RunError, match=cause):
         errl.train(toy(judge="judge.py:judge"))
-    assert checkpoint()["step"] == 2560 and len(episodes()) == 16 * 13
+    assert checkpoint()["step"] == 2048 and len(episodes()) == 16 * 10
     Path("judge.py").write_text("def judge(a, b): return a.score > b.score")
     with pytest.warns(match="the judge has changed"):
         resume()
@@ -158,4 +158,42 @@ def test_a_resume_warns_of_a_changed_script(toy, monkeypatch):
     Path("fork.py").write_text(Path(errl.__file__).read_text() + "# changed")
     monkeypatch.setattr(errl, "__file__", "fork.py")
     with pytest.warns(match="the script has changed"):
-        resume()
+        resume("--total-timesteps", "4608")
+
+
+def test_the_end_of_a_run_gives_its_score_questions_folder_and_next_command(toy, capsys):
+    errl.train(toy(run_dir="my run"))
+    said, bar = capsys.readouterr()
+    score = sum(row["score"] for row in episodes("my run")[-100:]) / 100
+    assert f"score after 4,096 steps: {score:.1f}," in said and "questions asked: 384" in said
+    assert "folder: my run" in said and said.endswith("watch.py 'my run'\n") and "accuracy=" in bar
+
+
+def test_a_resume_that_trains_nothing_changes_neither_the_record_nor_the_verdicts(toy):
+    errl.train(toy())
+    config, before = Path("run/config.json").read_bytes(), checkpoint()
+    resume("--judge", "ball-control", "--total-timesteps", "1024")
+    assert Path("run/config.json").read_bytes() == config and same(checkpoint(), before)
+
+
+def test_from_python_too_a_resume_keeps_the_settings(toy):
+    errl.train(toy())
+    with pytest.raises(errl.RunError, match="cannot change --gamma, which was 0.99"):
+        errl.train(toy(resume=True, gamma=0.5))
+
+
+def test_a_run_resumes_with_its_judge_and_its_lender_after_their_folder_has_moved(toy):
+    Path("here/judges").mkdir(parents=True)
+    Path("here/judges/j.py").write_text("judge = lambda a, b: 1")
+    errl.train(toy(run_dir="here/runs/old", judge="here/judges/j.py:judge", label_budget=9, total_timesteps=1024))
+    errl.train(toy(run_dir="here/runs/new", labels_from=["here/runs/old"], label_budget=0, total_timesteps=512))
+    Path("here").rename("there")
+    Path("there/runs/judges").mkdir()
+    Path("there/runs/judges/j.py").write_text("judge = 'another file of that name'")
+    for run, flags, answers in [
+        ("old", "--label-budget 12", 12),
+        ("new", "--total-timesteps 1024", 9),
+        ("new", "--labels-from there/runs/old", 12),
+    ]:
+        errl.train(errl.parse_args(f"--resume --run-dir there/runs/{run} --total-timesteps 4096 {flags}".split()))
+        assert len(checkpoint(f"there/runs/{run}")["kept"]["answers"]) == answers

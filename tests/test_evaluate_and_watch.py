@@ -12,9 +12,10 @@ import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
-from preference_rl.label_files import read_games
-from preference_rl.replay import Replayer
-from tools import evaluate, runs, watch
+from preference_rl import open_run
+from preference_rl.commands import RunError
+from preference_rl.runs import fresh_games
+from tools import evaluate, watch
 
 
 def test_an_untrained_checkpoint_loses_pong_in_a_new_process():
@@ -37,7 +38,7 @@ def test_a_checkpoint_agrees_with_its_runs_last_scores_and_the_cap_is_obeyed(toy
 def test_long_games_are_not_left_out(toy, use_game):
     use_game(ToyPool, quitting=True)
     envs = errl.Atari(toy(num_envs=100), np.random.default_rng(0))
-    games = evaluate.fresh_games(errl, envs, errl.Agent(envs.args, 3), 100)
+    games = fresh_games(errl, envs, errl.Agent(envs.args, 3), 100)
     assert sorted((game.env_seed, game.resets) for game in games) == sorted((seed, 1) for seed in envs.seeds)
 
 
@@ -48,13 +49,16 @@ def test_long_games_are_not_left_out(toy, use_game):
 )
 def test_the_plot_rises_with_each_hit_and_falls_with_each_miss(toy, script, changes):
     script.train(toy(script, total_timesteps=8192, **changes))
-    run = runs.SavedRun(Path("run"))
-    envs, _ = run.start(0, num_envs=8)
+    run = open_run("run")
     changes, rewards = [], []
-    for game in evaluate.fresh_games(run.script, envs, run.script.Agent(run.args, 3), 20):
-        game, states = Replayer(run.script, run.args).rebuild("", game)
-        changes += np.diff(watch.belief(run, game, states, 3)[1]).tolist()
+    games = fresh_games(run.script, run.make_envs(8), run.script.Agent(run.args, 3), 20)
+    for game in games:
+        changes += np.diff(run.beliefs(game)[1]).tolist()
         rewards += game.rewards.tolist()
+    assert np.corrcoef([run.rate(game) for game in games], [game.score for game in games])[0, 1] > 0.8
+    cues = np.zeros((200, 2, 128), np.uint8)
+    cues[:100, :, 0] = 1
+    assert np.mean(run.act(cues) == cues[:, -1, 0]) > 0.6
     assert np.corrcoef(changes, rewards)[0, 1] > 0.6
 
 
@@ -69,8 +73,7 @@ def test_videos_of_a_stored_game_and_of_a_new_one():
         [f.to_ndarray(format="rgb24") for f in av.open(name).decode()] for name in ("run/game-2.webm", "a b.mp4")
     )
     assert (len(stored), len(new), Image.open("c.gif").n_frames) == (41, 11, 10)
-    _, game = read_games(errl, Path("run/games.jsonl"), "Breakout-v5", 4)[2]
-    screens = np.array([envs.pool.render()[0] for envs in Replayer(errl, errl.Args()).play(game)], int)
+    screens = np.array(open_run("run").game(2).screens, int)
     errors = [np.abs(screens - stored[t][:420:2, ::2]).mean((1, 2, 3)) for t in (0, 20, 40)]
     assert all(error.min() == error[t] < 6 for error, t in zip(errors, (0, 20, 40), strict=True))
     for changes, cause in (
@@ -78,14 +81,23 @@ def test_videos_of_a_stored_game_and_of_a_new_one():
         ({"out": Path("a.avi")}, "must end in"),
         ({"start": 40}, "--start"),
     ):
-        with pytest.raises(errl.RunError, match=cause):
+        with pytest.raises(RunError, match=cause):
             watch.main(Path("run"), **changes)
 
 
+def test_observations_of_another_shape_and_a_run_without_a_rating_are_named(toy):
+    ppo.train(toy(ppo, total_timesteps=1))
+    run = open_run("run")
+    with pytest.raises(RunError, match=r"must be uint8 of shape \(n, 2, 128\), not uint8 \(5, 128\)"):
+        run.act(np.zeros((5, 128), np.uint8))
+    with pytest.raises(RunError, match="holds no rating"):
+        run.rate(run.play())
+
+
 def test_a_missing_run_or_a_damaged_checkpoint_is_named(toy):
-    with pytest.raises(errl.RunError, match="no Atari run in run"):
+    with pytest.raises(RunError, match="no Atari run in run"):
         evaluate.main(Path("run"))
     errl.train(toy(total_timesteps=1))
     Path("run/checkpoint.pt").write_bytes(Path("run/checkpoint.pt").read_bytes()[:999])
-    with pytest.raises(errl.RunError, match="checkpoint.pt is damaged"):
+    with pytest.raises(RunError, match="checkpoint.pt is damaged"):
         evaluate.main(Path("run"))

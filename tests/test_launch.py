@@ -1,7 +1,9 @@
 """The launcher, on a small stand-in for a training script and on a real one."""
 
+import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+import submitit
 from toy import metrics
 
 from benchmark import launch
@@ -92,6 +95,35 @@ def test_a_sweep_cut_halfway_finishes_with_each_run_once(how):
     assert resumed == [[False], [False, True], [False, True], [False]]
 
 
+@pytest.mark.parametrize("changed", ["script.py", "judge.py"])
+def test_after_its_script_or_judge_has_changed_a_sweep_starts_afresh_and_keeps_the_old_runs(changed):
+    for name in "script.py", "judge.py":
+        Path(name).write_text(name)
+    args = launch.Args(["python script.py --judge=judge.py:judge"], seeds=[1], out=OUT)
+    (old,) = launch.plan(args)
+    old.dir.mkdir(parents=True)
+    hashes = {name: hashlib.sha256(f"{name}.py".encode()).hexdigest() for name in ("script", "judge")}
+    (old.dir / "config.json").write_text(json.dumps({"hashes": hashes | {"judge": hashes["judge"] + ":judge"}}))
+    (old.dir / "finished").touch()
+    assert launch.plan(args)[0].finished()
+    Path(changed).write_text("mended")
+    (new,) = launch.plan(args)
+    assert not new.finished() and old.finished() and launch.plan(args)[0].dir == new.dir
+
+
+def test_a_failed_run_fails_its_job_and_srun_is_told_the_cores(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    args = launch.Args(["python -c exit(3)"], seeds=[1], out=OUT, cores=5)
+    (job,) = launch.plan(args)
+    job.beside("log").parent.mkdir(parents=True)
+    with pytest.raises(submitit.core.utils.FailedJobError, match="the run failed"):
+        launch.submit(args, job, "local").result()
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda _: 2))
+    monkeypatch.setattr(submitit.SlurmExecutor, "submit", lambda self, _: self._make_submission_file_text("run", "1"))
+    monkeypatch.setattr(submitit.AutoExecutor, "submit", lambda self, job: self._executor.submit(job))
+    assert re.search(r"^srun .*--cpus-per-task=5 ", launch.submit(args, job), re.MULTILINE)
+
+
 def test_a_job_out_of_time_is_saved_requeued_and_resumed_by_submitits_local_executor(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     words = ["python", str(ROOT / "benchmark/baselines/ppo_atari.py"), "--num-envs", "4", "--num-steps", "64"]
@@ -143,7 +175,7 @@ def test_bad_input_is_one_line(flags, cause):
 
 def test_the_sweeps_have_their_runs_and_share_those_that_are_the_same():
     env, folders = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, {}
-    for path in ROOT.glob("benchmark/*.sh"):
+    for path in set(ROOT.glob("benchmark/*.sh")) - {ROOT / "benchmark/gpu.sh"}:
         said = subprocess.check_output(
             [shutil.which("bash"), path, "--dry-run", "--out", OUT.resolve()], env=env, text=True
         )

@@ -59,8 +59,8 @@ def test_the_schedule_starts_with_an_eleventh_slows_and_ends_on_the_budget():
 @pytest.mark.parametrize("lengths, shift", [((5, 5), 5), ((5, 9), 0)])
 def test_ppo_sees_neither_the_models_scale_nor_from_clips_its_level(toy, lengths, shift):
     run = pbrl.Run(toy(pbrl))
-    learner, rollout, seen = pbrl.RewardLearner(run.args, None, run), run.next_rollout(), []
-    learner.kept.store.append((*((length, b"") for length in lengths), 1, [1]))
+    learner, rollout, seen = pbrl.RewardLearner(run), run.play(), []
+    learner.store.append((*((length, b"") for length in lengths), 1, [1]))
     for scale, level in (1, 0), (100, shift):
         for head in learner.model.heads:
             head[-1].weight.data *= scale

@@ -31,6 +31,7 @@ def test_the_loss_worked(toy):
         network[-1].bias.data.copy_(torch.tensor(bias))
     first = run.agent.actor[0].weight.detach().clone()
     logged = errl.ppo_update(run, rollout, torch.tensor([3.0, 1]))  # advantages of 1 and -1, once standardised
+    assert logged.pop("charts/learning_rate") == 1e-3
     assert [x.item() for x in logged.values()] == approx([-(1.2 - 0.8) / 2, 1, 0.9503, -np.log(0.75) / 2], abs=1e-4)
     assert torch.allclose(run.agent.actor[0].weight.grad, 0.5 * first / first.norm(dim=0))  # the group lasso alone
 

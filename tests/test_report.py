@@ -2,16 +2,21 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from toy import prefers, resume, stop_after
 
 import errl_ppo_atari as errl
-from benchmark import budget_figure, curves, groups, report
-from tools.intervals import interquartile_mean, mean_and_interval
+from benchmark import budget_figure, report
+from preference_rl import curves, groups
+from preference_rl.commands import RunError
+from preference_rl.intervals import interquartile_mean, mean_and_interval
 
 ROOT = Path(errl.__file__).parent
 
@@ -60,12 +65,13 @@ def test_other_settings_forks_repeats_and_unfinished_runs_are_never_averaged_in(
         run(5, 2, sticky_actions=True),
     )
     table = rows()
-    assert {row[1]: row[2] for row in table if row[-1] in ("1,000", "2,000")} == {
-        "errl, 0.2M (version aaaaaaa)": "1.0",
-        "errl eta=0.1, 0.2M": "2.0",
-        "errl, 0.2M (version bbbbbbb)": "3.0",
-        r"my\|fork\<b\>\$x^\$.py, 0.2M": "4.0",
-        "errl sticky-actions, 0.2M": "5.0",
+    names = {row[2]: row[1] for row in table if row[-1] in ("1,000", "2,000")}
+    assert names["1.0"] != names["3.0"] and {score: name.split(" (version ")[0] for score, name in names.items()} == {
+        "1.0": "errl, 0.2M",
+        "2.0": "errl eta=0.1, 0.2M",
+        "3.0": "errl, 0.2M",
+        "4.0": r"my\|fork\<b\>\$x^\$, 0.2M",
+        "5.0": "errl sticky-actions, 0.2M",
     }
     assert [row[2:] for row in table[-2:]] == [["1", "a repeat of another run"], ["2", "unfinished, at 120,000 steps"]]
     assert Path("out.md").read_text().count("## Final scores") == 2
@@ -108,11 +114,77 @@ def test_the_wandb_report_has_each_games_panels_over_exactly_the_runs_averaged()
     assert "charts/episodic_return" in str(grid) and "charts/episodic_length" in str(grid)
 
 
+def test_publishing_sends_the_report_to_the_project(monkeypatch, capsys):
+    sent = []
+
+    def execute(_, variable_values=None, **__):
+        sent.append(variable_values)
+        return {"upsertView": {"view": {"id": "abc", "spec": variable_values["spec"]}}}
+
+    run(1, 1), run(3, 2)
+    api = Mock(default_entity="team", **{"projects.return_value": []})
+    api.client = Mock(execute=execute, app_url="https://wandb.invalid/")
+    monkeypatch.setattr("wandb.Api", lambda *_, **__: api)
+    rows(track=True, wandb_entity="team", wandb_project_name="project")
+    assert (sent[-1]["entityName"], sent[-1]["projectName"]) == ("team", "project")
+    assert "charts/episodic_return" in sent[-1]["spec"] and "wandb.invalid/team/project/" in capsys.readouterr().out
+
+
+def test_an_exp_name_is_the_methods_name_and_never_joins_unlike_runs():
+    run(1, 1, exp_name="hot", eta=0.1), run(3, 2, exp_name="hot", eta=0.1)
+    assert rows()[0][1:3] == ["hot, 0.2M", "2.0 ± 12.7"]
+    run(5, 3, exp_name="hot", eta=0.2)
+    assert [row[1] for row in rows()[:2]] == ["hot eta=0.1, 0.2M", "hot eta=0.2, 0.2M"]
+
+
+def seeds_by_name():
+    found = groups.methods(curves.load([Path("runs")]))
+    names = (
+        re.sub(r" (num-envs|ent-coef|rating-|replay-|num-|judge=score(?=.*M))\S*?(?=[ ,])", "", x.name) for x in found
+    )
+    return {name: [run.args["seed"] for run in x.runs.get("Pong-v5", [])] for name, x in zip(names, found, strict=True)}
+
+
+def test_a_run_is_credited_with_what_it_really_did(toy, monkeypatch):
+    for seed in 1, 2, 3, 4, 5:
+        if seed in (2, 5):
+            stop_after(monkeypatch, errl, 2)
+        errl.train(toy(run_dir=f"runs/{seed}", seed=seed, total_timesteps=1024 if seed == 4 else 2048))
+        errl.STOP.signals.clear()
+    resume(errl, "--num-threads", "2", run="runs/2")  # only stopped
+    resume(errl, "--judge", "aggressive", "--total-timesteps", "1024", run="runs/3")  # trains nothing
+    resume(errl, "--total-timesteps", "2048", run="runs/4")
+    resume(errl, "--judge", "reward", run="runs/5")
+    shutil.copytree("runs/1", "runs/copy")
+    shutil.copytree("runs/1", "runs/longer")
+    resume(errl, "--total-timesteps", "2560", run="runs/longer")
+    assert seeds_by_name() == {
+        "errl, 0.002048M": [1, 2, 3],
+        "errl, 0.002048M (until step 1,024: total-timesteps=1024)": [4],
+        "errl judge=reward, 0.002048M (until step 1,024: judge=score another-judge)": [5],
+        "errl, 0.00256M (until step 2,048: total-timesteps=2048)": [1],
+    }
+
+
+@pytest.mark.parametrize("name", ["episodes.csv", "config.json", "metrics.jsonl", "games.jsonl"])
+def test_a_damaged_run_is_named_by_its_file_and_stops_no_other_and_no_path_is_published(toy, name):
+    judge = prefers("lambda g: g.score")
+    errl.train(toy(run_dir="lender", label_budget=5, total_timesteps=512))
+    for seed in 1, 2:
+        errl.train(toy(run_dir=f"runs/{seed}", seed=seed, judge=judge, labels_from=["lender"], label_budget=9))
+    text = Path("runs/2", name).read_text().splitlines(keepends=True)
+    Path("runs/2", name).write_text("".join(text[:-3]) + "{oops\n" * (name == "metrics.jsonl"))
+    report.main([Path("runs").resolve()], Path("out"), store=Path("kept"))
+    page, (stored,) = Path("out.md").read_text(), Path("kept").iterdir()
+    assert f"| 2/{name}" in page and "| 1: " in page and "2: " not in page.split("Damaged")[0]
+    assert os.getcwd() not in page.replace("\\", "") + stored.read_text() and "labels-from=lender" in page
+
+
 def test_no_runs_or_a_damaged_one_is_named():
-    with pytest.raises(errl.RunError, match="no Atari runs or stored curves in runs"):
+    with pytest.raises(RunError, match="no Atari runs or stored curves in runs"):
         rows()
     (folder := run(1, 1)).joinpath("episodes.csv").write_text("step,seconds,score,length\n1,2,many,4\n")
-    with pytest.raises(errl.RunError, match=f"{folder}.*many"):
+    with pytest.raises(RunError, match=f"{folder}/episodes.csv.*many"):
         rows()
 
 
@@ -129,7 +201,7 @@ def test_the_budget_figure_joins_a_methods_budgets_in_order_and_keeps_other_sett
         line.get_label(): line.get_xydata().tolist() for line in budget_figure.draw(found, "Pong-v5").axes[0].lines
     }
     assert lines == {"errl, 0.2M": [[1000, -5], [2000, 15], [9000, 21]], "errl eta=0.1, 0.2M": [[4000, 3]]}
-    with pytest.raises(errl.RunError, match="no finished run on Breakout-v5 asked a question"):
+    with pytest.raises(RunError, match="no finished run on Breakout-v5 asked a question"):
         budget_figure.main([Path("runs")], "Breakout-v5")
 
 

@@ -92,7 +92,7 @@ def test_ppos_gradient_steps_read_nothing_back(toy, device):
             return operation(*args, **kwargs or {})
 
     run = errl.Run(toy(device=device))
-    rollout = run.next_rollout()
+    rollout = run.play()
     with Watch():
         logged = errl.ppo_update(run, rollout, torch.ones(512))
         with pytest.raises(AssertionError):

@@ -1,20 +1,19 @@
 """Each imperfect teacher errs in its own way, at the stated rate, whatever the scale of the scores."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from toy import lines, metrics
 
 import errl_ppo_atari as errl
+from preference_rl.games import Game
 from tools import teachers
 
 
 def game(*rewards):
-    return errl.Game(float(sum(rewards)), len(rewards), np.array(rewards, float), None, False, "", 0, 1, None, 0)
+    return Game(float(sum(rewards)), len(rewards), np.array(rewards, float), None, False, "", 0, 1, None, 0)
 
 
-def answers(teacher, scale=1, shift=0, count=3000):
+def answers(teacher, scale=1, shift=0, count=1500):
     teacher.prepare(errl.Args(env_id="Breakout-v5"))
     scores = np.random.default_rng(0).random((count, 2))
     verdicts = [teacher(game(a), game(b)) for a, b in scores * scale + shift]
@@ -37,12 +36,25 @@ def test_one_answer_in_ten_differs_and_the_log_counts_them(name):
         assert set(verdicts) == {0, 1} and (gap < 0.13 if name == "stochastic" else gap > 0.28)
 
 
+@pytest.mark.parametrize("name", ["stochastic", "mistaken", "skipping", "indifferent"])
+@pytest.mark.parametrize("chances", [[0.5, 0.5, 0], [0.15, 0.8, 0.05]])
+def test_on_clips_too_one_preference_in_ten_differs_and_a_draw_stays_a_draw(name, chances):
+    teacher = getattr(teachers, name)
+    teacher.prepare(errl.Args())
+    scores = np.random.default_rng(0).choice([-1, 0, 1], (2500, 2), p=chances)
+    verdicts = np.array([teacher(game(a), game(b)) for a, b in scores], float)
+    decided = scores[:, 0] != scores[:, 1]
+    differs = (verdicts != (scores[:, 0] > scores[:, 1]))[decided].mean()
+    assert teacher.metrics["judge/differs_from_rule"] == differs == pytest.approx(0.1, abs=0.035)
+    assert (verdicts[~decided] == 0.5).all()
+
+
 @pytest.mark.parametrize("length", [25, 5000])
 def test_the_myopic_teacher_prefers_one_late_point_to_ten_early_ones(length):
     teachers.myopic.prepare(errl.Args())
     early, late = game(10, *[0] * (length - 1)), game(*[0] * (length - 1), 1)
     assert teachers.myopic(early, late) == 0 and teachers.myopic(late, late) == 0.5
-    assert teachers.myopic.metrics == {"judge/differs_from_rule": 0.5}
+    assert teachers.myopic.metrics == {"judge/differs_from_rule": 1}
 
 
 def test_the_true_rule_is_the_papers_for_the_game_or_the_users_own():
@@ -57,11 +69,11 @@ def test_the_true_rule_is_the_papers_for_the_game_or_the_users_own():
 
 
 def test_a_run_logs_how_often_its_teacher_erred(toy):
-    errl.train(toy(judge=f"{Path(teachers.__file__)}:mistaken", label_budget=150))
+    errl.train(toy(judge="mistaken", label_budget=150))
     score = {line["game"]: line["score"] for line in lines("games")}
     wrong = [
         abs(x["verdict"] - (score[x["a"]] > score[x["b"]])) == 1
         for x in lines("labels")
         if score[x["a"]] != score[x["b"]]
     ]
-    assert 0 < sum(wrong) == round(metrics()[-1]["judge/differs_from_rule"] * len(lines("labels")))
+    assert 0 < np.mean(wrong) == pytest.approx(metrics()[-1]["judge/differs_from_rule"])

@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from pytest import approx
 
 import preference_ucb_theory as theory
+from preference_rl.theory import instances
 
 EXAMPLE = (Path(theory.__file__).parent / "docs/instance.toml").read_text()
 
@@ -25,13 +26,16 @@ def refusal(monkeypatch, capsys, flags):
     return line
 
 
-def test_alone_and_without_torch_it_writes_its_results_and_tracks_offline():
+def test_without_torch_it_writes_its_results_alone_and_tracks_offline():
     Path("alone.py").write_bytes(Path(theory.__file__).read_bytes())
     for name in "torch", "envpool":
         Path(f"{name}.py").write_text("raise ModuleNotFoundError")
     flags = "--instance doors --episodes 402 --num-seeds 5 --baselines --run-dir run --track".split()
     env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": os.getcwd()}
-    subprocess.run([sys.executable, "alone.py", *flags], env=env, check=True, timeout=120)
+    env.pop("PYTHONPATH", None)
+    subprocess.run([sys.executable, "alone.py", *flags[:-1]], env=env, check=True, timeout=120)
+    flags = "--instance hard --episodes 8 --baselines --run-dir tracked --track".split()
+    subprocess.run([sys.executable, theory.__file__, *flags], env=env | {"PYTHONPATH": "."}, check=True, timeout=120)
     summary = json.loads(Path("run/summary.json").read_text())
     with open("run/curves.csv") as file:
         median = {(row["algorithm"], int(row["round"])): float(row["median_regret"]) for row in csv.DictReader(file)}
@@ -41,7 +45,7 @@ def test_alone_and_without_torch_it_writes_its_results_and_tracks_offline():
     assert median["uniform", 402] == approx(summary["uniform_regret"], rel=0.05)
     assert median["greedy", 402] == approx(summary["baselines"]["greedy"]["median_regret"])
     assert imread("run/regret.png").std() > 0
-    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    (record,) = Path("tracked/wandb").glob("offline-run-*/*.wandb")
     assert b"greedy/median_regret" in record.read_bytes()
 
 
@@ -55,11 +59,13 @@ def test_results_are_never_overwritten():
 @pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_example_file_as_editors_save_it(encoding, newline):
     Path("$my_{walk$.toml").write_text(EXAMPLE, encoding=encoding, newline=newline)
-    args = theory.Args("$my_{walk$.toml", episodes=400, num_seeds=5)
+    args = theory.Args("$my_{walk$.toml", episodes=2000, num_seeds=5)
     # The road is worth -0.15; the ford, flooded one time in five, -0.04 by wading and -0.03 by waiting.
     assert theory.load_instance(args).gaps == approx([0.12, 0.01, 0])
     summary = theory.run(args)
     assert summary["median_regret"] < summary["uniform_regret"] / 2
+    assert summary["best_policy"] == ["home ford dry walk", "home ford flooded wait"]
+    assert summary["learned_policy"][0] == "home ford dry walk"
 
 
 @pytest.mark.parametrize("algorithm", ["pbop", "once", "finite"])
@@ -89,6 +95,8 @@ def test_known_transitions_and_a_single_policy_run(algorithm, flags):
         ('start = "home"', 'start = "work"', "start must be one of the states"),
         ('flooded wait"', 'flooded swim"', "is not a trajectory"),
         ("dry = 0.5,", "dry = 0,5,", "line 20"),
+        ("psi = [0, 1]", "psi = [0, 1e9]", "flooded.wade.psi has a number beyond ±1,000"),
+        ("[trajectories]", '[trajectories]\n"home  ford flooded wait" = [0, 0]', "is named twice"),
     ],
 )
 def test_a_bad_instance_is_refused_with_its_cause(monkeypatch, capsys, old, new, cause):
@@ -103,9 +111,11 @@ def test_dice_that_beat_each_other_in_a_circle_are_refused():
     states = {"hand": {die: {"p0": faces} for die, faces in dice.items()}}
     states |= {str(face): {"show": {"psi": [face]}} for face in range(-4, 5)}
     spec = {"horizon": 2, "start": "hand", "states": states, "theta": [1 / 16], "theta_bound": 1}
-    assert theory.Instance(spec, "linear").gaps == approx([0.2 / 16, 0.2 / 16, 0])  # only the means count
-    with pytest.raises(theory.RunError, match="no policy beats or ties all others"):
-        theory.Instance(spec, "logistic")
+    assert instances.build(spec, "linear", theory.Instance).gaps == approx(
+        [0.2 / 16, 0.2 / 16, 0]
+    )  # only the means count
+    with pytest.raises(ValueError, match="no policy beats or ties all others"):
+        instances.build(spec, "logistic", theory.Instance)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Whole runs, on seeds other than those in the docs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -17,7 +19,20 @@ def summary(instance, **settings):
 def test_pbop_has_a_small_part_of_uniform_plays_regret(instance):
     result = summary(instance, num_seeds=24)
     assert result["median_regret"] <= 0.3 * result["uniform_regret"]
-    assert result["slope"] <= 0.55 and result["stuck_share"] == 0
+    assert result["best_kept_share"] == result["learned_best_share"] == 1 and result["stuck_share"] == 0
+
+
+@pytest.mark.parametrize("instance", ["hard", "hard-transition", "random"])
+def test_the_default_keeps_the_best_policy_where_small_radii_lose_it(instance):
+    settings = dict(dimension=2, states=2, instance_seed=7, episodes=1000, num_seeds=100)
+    assert summary(instance, **settings)["best_kept_share"] >= 0.95
+    assert summary(instance, scale=0.03, **settings)["best_kept_share"] < 0.8
+
+
+def test_the_default_keeps_the_better_of_two_actions():
+    Path("two.toml").write_text('horizon=1\nstart="s"\ntheta=[0.05]\ntheta_bound=0.1\n[states.s]\na.psi=[1]\nb.psi=[0]')
+    assert summary("two.toml", episodes=1000, num_seeds=200)["best_kept_share"] >= 0.95
+    assert summary("two.toml", episodes=1000, num_seeds=200, scale=0.15)["best_kept_share"] < 0.8
 
 
 @pytest.mark.parametrize("setting", ["pbop-plus", "once", "reduction", "finite", "logistic"])

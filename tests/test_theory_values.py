@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 import preference_ucb_theory as theory
+from preference_rl.theory import eluder, instances
 
 
 def setup(instance="ring", **settings):
@@ -14,11 +15,11 @@ def setup(instance="ring", **settings):
     return args, theory.load_instance(args)
 
 
-def fitted(model):
+def fitted(model, link="linear", scale=0.15):
     """Three answers: x = (1, 0) won twice, and x = (1, -1) lost."""
     hall = {"a": {"psi": [1, 0]}, "b": {"psi": [0, 0]}, "c": {"psi": [0, 1]}}
     spec = {"horizon": 1, "start": "hall", "states": {"hall": hall}, "theta": [0, 0], "theta_bound": 0.5}
-    fit = model(setup(scale=0.15)[0], theory.Instance(spec))
+    fit = model(setup(scale=scale, link=link)[0], theory.Instance(spec))
     for second, won in (1, True), (1, True), (2, False):
         fit.update(np.array([[0]]), np.array([[second]]), np.array([[won]]))
     return fit
@@ -31,15 +32,26 @@ def test_linear_preference_worked():
     assert [estimate[0, 0, 2], fit.radius[0] / 0.15, bonus[0, 0, 2]] == approx([0.357143, 2.026734, 0.459620], abs=1e-6)
 
 
+def test_our_bonus_worked():
+    noise = 0.5 * (2 * np.log(2 * 3 / 0.05)) ** 0.5
+    _, bonus = fitted(theory.LinearPreference, scale=None).predict()
+    assert bonus[0, 0, 1] == approx((noise**2 + 0.5**2) ** 0.5 * (2 / 7) ** 0.5)
+    for scale, both in (None, 0.5), (1, 0.7):
+        b_t, b_p = np.full((1, 2, 2), 0.3), np.array([[0.1, 0.3]])
+        assert theory.compare_policies(theory.Args(scale=scale), np.eye(2)[None], b_t, b_t, b_p)[2][0, 0, 1] == approx(
+            both
+        )
+
+
 def test_logistic_preference_worked():
-    fit = fitted(theory.LogisticPreference)
+    fit = fitted(theory.LogisticPreference, "logistic")
     estimate, bonus = fit.predict()
     assert [*fit.estimate[0], estimate[0, 0, 2]] == approx([1.381100, 2.444512, 0.256658], abs=1e-6)
     assert bonus[0, 0, 2] == approx(0.15 * (9.5244 * 1.526734 + 2) * (4 / 7) ** 0.5 / 2, rel=1e-5)
 
 
 def test_transition_worked():
-    fit = theory.LinearTransition(*setup())
+    fit = theory.LinearTransition(*setup(scale=0.15))
     fit.widest = np.zeros((1, 6), int)
     assert fit.v[1, 0].tolist() == [1, 0, 0]
     fit.update(np.array([[1]]), np.array([[2]]))
@@ -71,7 +83,7 @@ def test_the_hard_families_cost_the_same_for_each_wrong_sign():
 @pytest.mark.parametrize("link", ["linear", "logistic"])
 def test_exact_expectations_match_a_step_by_step_simulation(link):
     args, instance = setup("random", states=2, horizon=3, link=link)
-    spec, rng = theory.random_mixture(args), np.random.default_rng(0)
+    spec, rng = instances.random_mixture(theory, args), np.random.default_rng(0)
 
     def utility(policy):
         taken = [" ".join(instance.steps[i] for i in path).split() for path in instance.path[policy > 0]]
@@ -116,10 +128,10 @@ def test_the_near_optimal_set_and_the_most_uncertain_tuple():
 
 def test_finite_class_worked():
     values = np.array([[0.0, 0.0], [0.9, 0.2], [1.0, 0.7]])
-    fit = theory.FiniteClass(setup(scale=0.5)[0], values, truth=0)
+    fit = theory.FiniteClass(setup(scale=0.5)[0], values[::-1])
     assert fit.beta == approx(0.5 * np.log(120)) and fit.widths()[0] == approx([1, 0.7])
-    fit.add(np.array([[0, 0, 0]]), np.array([[1, 1, 1]]))  # the first function is now 3 from the fit
-    assert fit.fit == [2] and fit.widths()[0] == approx([0.1, 0.5]) and not fit.covers()
+    fit.add(np.array([[0, 0, 0]]), np.array([[1, 1, 1]]))  # the true function is now 3 from the fit
+    assert fit.fit == [0] and fit.widths()[0] == approx([0.1, 0.5]) and not fit.covers()
 
 
 def eluder_by_definition(values, alpha):
@@ -137,14 +149,14 @@ def eluder_by_definition(values, alpha):
 def test_eluder_dimension_matches_its_definition(seed):
     values = np.random.default_rng(seed).integers(0, 6, (5, 6)) / 5
     for alpha in 0.005, 0.705:
-        assert theory.eluder_dimension(values, alpha) == (eluder_by_definition(values, alpha), True)
+        assert eluder.eluder_dimension(values, alpha) == (eluder_by_definition(values, alpha), True)
 
 
 def test_eluder_dimension_of_needles_thresholds_and_a_search_cut_short():
-    assert theory.eluder_dimension(np.eye(7), 0.1) == (6, True)
-    assert theory.eluder_dimension(np.tri(7), 0.1) == (6, True)
-    assert theory.eluder_dimension(np.eye(7), 1) == (0, True)
-    assert theory.eluder_dimension(np.eye(7), 0.1, budget=12_000) == (2, False)
+    assert eluder.eluder_dimension(np.eye(7), 0.1) == (6, True)
+    assert eluder.eluder_dimension(np.tri(7), 0.1) == (6, True)
+    assert eluder.eluder_dimension(np.eye(7), 1) == (0, True)
+    assert eluder.eluder_dimension(np.eye(7), 0.1, budget=12_000) == (2, False)
 
 
 def test_summary_worked():

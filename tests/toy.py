@@ -49,6 +49,17 @@ class ToyPool:
         return screen, self.reward(hit.astype(np.float32) - miss), self.over[ids], None, info
 
 
+class PixelToyPool(ToyPool):
+    """The same, with the cue as the screen's brightness."""
+
+    def show(self, ids):
+        _, info = super().show(ids)
+        return 100 * info["ram"][:, :1, None, None].repeat(84, 2).repeat(84, 3), info
+
+    def render(self, ids):
+        return np.broadcast_to(100 * self.ram[ids, 0, None, None, None], (len(ids), 210, 160, 3))
+
+
 class LivesPool:
     """Every game loses its three lives: at each step one goes with a chance of 1%, or of 2% after action 1.
 
@@ -75,6 +86,10 @@ class LivesPool:
 def judge_file(body):
     Path("judge.py").write_text(f"def judge(a, b):\n    return {body}\n")
     return "judge.py:judge"
+
+
+def by(rank):
+    return lambda a, b: 0.5 if rank(a) == rank(b) else float(rank(a) > rank(b))
 
 
 def prefers(rank):

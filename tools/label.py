@@ -32,7 +32,7 @@ from preference_rl.label_files import StoredGame
 from preference_rl.replay import Replayer
 
 VERDICTS = {"left": 1.0, "right": 0.0, "draw": 0.5, "pass": None}
-AHEAD = 4  # pairs whose films are made before they are shown
+AHEAD = 11  # pairs whose films are made before they are shown
 AGENTS = {
     "Pong-v5": "the green paddle on the right",
     "Breakout-v5": "the paddle at the bottom",
@@ -111,7 +111,8 @@ class Desk:
         self.latest: Any = None  # finished game
         self.on_show: Game | None = None  # between rounds
         self.shown_until = 0.0
-        self.load = lru_cache(4 * AHEAD + 4)(self.load_game)
+        self.round_is_open = False
+        self.load = lru_cache(2 * AHEAD + 4)(self.load_game)
 
     def load_game(self, stored: StoredGame) -> Game:
         game = stored.load()
@@ -146,6 +147,9 @@ class Desk:
         a, b, *_ = self.journal.pending.get(number) or self.journal.own.answers[number]
         return digest(self.run.config["id"], number, a.key, b.key)
 
+    def is_preparing(self) -> bool:
+        return bool(self.journal.open_questions()) and not self.round_is_open
+
     def last_answered(self) -> int | None:
         return next(reversed(self.journal.own.answers), None)
 
@@ -174,7 +178,7 @@ class Desk:
         critic: Any = getattr(self.learner, "critic", None)
         curve = [point for point in self.curve if point[1] is not None]
         return {
-            "seconds": self.seconds_to_next_round(),
+            "seconds": 0 if self.journal.open_questions() else self.seconds_to_next_round(),
             "curve": curve[:: len(curve) // 200 + 1],
             "latest": self.on_show and self.film(self.on_show, wanted),
             "events": critic.summary().splitlines() if hasattr(critic, "summary") else None,
@@ -190,6 +194,11 @@ class Desk:
                 {"id": self.question_id(n), "number": n, "films": [self.film(self.load(x), wanted) for x in (a, b)]}
                 for n, (a, b, *_) in list(questions.items())[:AHEAD]
             ]
+            self.studio.want(wanted)
+            # A clip shows nothing until its game has been replayed up to it, so a round waits for its clips.
+            ready = all(self.studio.films[name].ready for name in wanted)
+            self.round_is_open = bool(pairs) and (self.round_is_open or ready)
+            pairs = pairs if self.round_is_open else []
             last = None if self.ending else self.last_answered()
             state = {
                 "version": self.version,
@@ -224,6 +233,7 @@ class Desk:
                     if not self.journal.open_questions():
                         return "the run has made its last use of it"
                 self.journal.take_back(last)
+                self.round_is_open = True
             else:
                 number = next(iter(self.journal.open_questions()), None)
                 if not number or self.question_id(number) != question:
@@ -254,7 +264,7 @@ def make_app(desk: Desk) -> flask.Flask:
         seen = flask.request.args.get("seen", type=int)
         with desk.changed:
             desk.polled = time.monotonic()
-            desk.changed.wait_for(lambda: desk.version != seen, 1)
+            desk.changed.wait_for(lambda: desk.version != seen, 0.2 if desk.is_preparing() else 1)
         return desk.state()
 
     @app.get("/film/<name>/<int:number>")

@@ -33,8 +33,8 @@ class Teacher:
         errl = load_script(SCRIPTS["errl"])
         self.rule_used = self.rule or errl.load_judge(replace(args, judge=errl.PAPER_JUDGES.get(args.env_id, "score")))
         self.rng = np.random.default_rng([args.seed, 1, 1])
-        self.shown: deque[Game] = deque(maxlen=100)
-        self.decided: deque[tuple[float, float]] = deque(maxlen=100)  # questions: their gap, and the higher standing
+        self.shown: deque[Game] = deque(maxlen=100)  # the pairs of the latest questions that had a right answer
+        self.beats = np.zeros((0, 0))  # the rule's verdicts among them
         self.counted = self.differed = 0
 
     @property
@@ -47,9 +47,12 @@ class Teacher:
             return (1 + float(verdict) - float(self.rule_used(b, a))) / 2
         return verdict
 
-    def standing(self, game: Game) -> float:
-        verdicts = [self.truth(game, other) for other in self.shown]
-        return sum(0.5 if verdict is None else verdict for verdict in verdicts) / len(verdicts)
+    def show(self, game: Game) -> None:
+        self.shown.append(game)
+        verdicts = np.nan_to_num(np.array([self.truth(game, other) for other in self.shown], float), nan=0.5)
+        self.beats = np.pad(self.beats, (0, 1))[-100:, -100:]
+        self.beats[:, -1] = 1 - verdicts
+        self.beats[-1] = verdicts
 
     def recalled(self, game: Game) -> Game:
         weights = self.memory ** np.linspace(1, 0, game.length)
@@ -58,12 +61,12 @@ class Teacher:
 
     def spread_standings(self, a: Game, b: Game) -> tuple[float, float]:
         """The gap, and the higher of the two. Of two uniform standings, those are 1 - sqrt(1 - rank) and sqrt(rank)."""
-        self.shown += [a, b]
-        of_a, of_b = self.standing(a), self.standing(b)
-        ours = abs(of_a - of_b), max(of_a, of_b)
-        self.decided.append(ours)
-        below, equal = (np.sum(compare(self.decided, ours), 0) for compare in (np.less, np.equal))
-        gap_rank, best_rank = (below + self.rng.random(2) * equal) / len(self.decided)
+        self.show(a)
+        self.show(b)
+        standings = self.beats.sum(1).reshape(-1, 2)
+        questions = np.c_[np.ptp(standings, 1), standings.max(1)]
+        below, equal = (questions < questions[-1]).sum(0), (questions == questions[-1]).sum(0)
+        gap_rank, best_rank = (below + self.rng.random(2) * equal) / len(questions)
         return 1 - math.sqrt(1 - gap_rank), math.sqrt(best_rank)
 
     def answer(self, a: Game, b: Game, truth: float | None) -> float | None:

@@ -9,15 +9,14 @@ import av
 import numpy as np
 import pytest
 import torch
-from toy import checkpoint, episodes, lines, metrics, resume, same
+from toy import checkpoint, episodes, lines, metrics, resume, same, verdicts_learned
 
 import errl_ppo_atari as errl
 import pbrl_ppo_atari as pbrl
-from benchmark import curves, groups
 from benchmark.baselines import ppo_atari as ppo
 from benchmark.baselines import rrd_ppo_atari as rrd
-from preference_rl import migrate
-from tools import evaluate, runs, watch
+from preference_rl import curves, groups, migrate, open_run
+from tools import evaluate, watch
 
 SCRIPTS = {"errl": errl, "errl_budget": errl, "pbrl": pbrl, "ppo": ppo, "rrd": rrd}
 every_run = pytest.mark.parametrize("name", SCRIPTS)
@@ -29,15 +28,15 @@ def short_warm_up(monkeypatch):
     monkeypatch.setattr(migrate, "WARM_UP", 5)
 
 
-def unpack(name):
+def unpack(name, version=1):
     """Returns the folder's files as they were written."""
-    with tarfile.open(Path(__file__).parent / f"data/format1/{name}.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parent / f"data/format{version}/{name}.tar.xz") as archive:
         archive.extractall(filter="data")
     return contents(name)
 
 
 def contents(name):
-    return {path.name: path.read_bytes() for path in Path(name).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(name).iterdir() if path.is_file()}
 
 
 @every_run
@@ -45,7 +44,7 @@ def test_a_resume_keeps_the_actor_the_logs_and_the_old_files_and_trains_on(name)
     script, files, old = SCRIPTS[name], unpack(name), checkpoint(name)
     resume(script, "--total-timesteps", str(old["step"]), run=name)
     new, now = checkpoint(name), contents(name)
-    assert new["format_version"] == json.loads(now["config.json"])["format_version"] == 2
+    assert new["format_version"] == json.loads(now["config.json"])["format_version"] == 3
     assert same(new["agent"], migrate.network(old["agent"])) and same(
         new["optimizer"]["state"], old["optimizer"]["state"]
     )
@@ -59,7 +58,8 @@ def test_a_resume_keeps_the_actor_the_logs_and_the_old_files_and_trains_on(name)
 
 def test_the_old_actor_chooses_as_it_did():
     unpack("errl")
-    old, (envs, agent) = checkpoint("errl")["agent"], runs.SavedRun(Path("errl")).start(0)
+    old, run = checkpoint("errl")["agent"], open_run("errl")
+    envs, agent = run.make_envs(4), run.agent
     frames = errl.play(envs, agent, 20).obs
     x = torch.tensor(np.c_[frames[:, 1], (frames[:, 1] - frames[:, 0]).view(np.int8)])
     x = ((x - old["normalise.mean"]) * old["normalise.scale"]).clamp(-5, 5)
@@ -68,8 +68,8 @@ def test_the_old_actor_chooses_as_it_did():
     assert torch.allclose(agent(agent.inputs(frames))[0], x.log_softmax(1), atol=1e-5)
 
 
-@pytest.mark.parametrize("name, kept, answered", [("errl_budget", "answers", 15), ("pbrl", "store", 29)])
-def test_every_answer_is_learned_and_the_pending_questions_are_asked_next(name, kept, answered):
+@pytest.mark.parametrize("name, answered", [("errl_budget", 15), ("pbrl", 29)])
+def test_every_answer_is_learned_and_the_pending_questions_are_asked_next(name, answered):
     unpack(name)
     pending = [line for line in lines("pending", name) if line["question"] > answered]
     resume(SCRIPTS[name], run=name)
@@ -77,7 +77,7 @@ def test_every_answer_is_learned_and_the_pending_questions_are_asked_next(name, 
     assert [line["question"] for line in labels] == list(range(1, len(labels) + 1))
     asked_next = labels[answered : answered + len(pending)]
     assert pending and [(x["a"], x["b"]) for x in asked_next] == [(x["a"], x["b"]) for x in pending]
-    assert [match[2] for match in checkpoint(name)["kept"][kept]] == [line["verdict"] for line in labels]
+    assert verdicts_learned(name) == [line["verdict"] for line in labels]
 
 
 @pytest.mark.parametrize("name, kept", [("pbrl", "store"), ("rrd", "games")])
@@ -86,7 +86,8 @@ def test_a_reward_model_and_what_it_learned_from_carry_over(name, kept):
     old = checkpoint(name)
     resume(SCRIPTS[name], "--total-timesteps", "1", run=name)
     new = checkpoint(name)
-    assert same(new["model"], migrate.network(old["learner"]["model"])) and new["kept"][kept] == old["learner"][kept]
+    learned_from = new["kept"]["games"] if name == "rrd" else list(new["kept"]["answers"].values())
+    assert same(new["model"], migrate.network(old["learner"]["model"])) and learned_from == old["learner"][kept]
 
 
 def test_the_old_replays_games_teach_the_new_critic_before_the_actor_meets_it():
@@ -104,7 +105,7 @@ def test_an_interrupted_migration_leaves_the_run_as_it_was(monkeypatch):
     files = unpack("errl_budget")
     monkeypatch.setattr(errl.STOP, "signals", [2])
     with pytest.raises(KeyboardInterrupt):
-        resume(errl, run="errl_budget")
+        errl.train(errl.parse_args(["--resume", "--run-dir", "errl_budget"]))
     assert contents("errl_budget").items() >= files.items()
 
 
@@ -133,12 +134,41 @@ def test_it_evaluates_films_and_reports_with_no_file_changed(name):
     assert contents(name).items() >= files.items()
 
 
-@pytest.mark.parametrize(
-    "script, kept, lender, count", [(errl, "answers", "pbrl", 29), (pbrl, "store", "errl_budget", 15)]
-)
-def test_it_lends_its_answers(script, kept, lender, count):
+@pytest.mark.parametrize("script, lender, count", [(errl, "pbrl", 29), (pbrl, "errl_budget", 15)])
+def test_it_lends_its_answers(script, lender, count):
     unpack(lender)
     args = script.Args(env_id="Breakout-v5", run_dir="run", num_envs=2, total_timesteps=1, label_budget=0)
     script.train(replace(args, labels_from=[lender]))
     verdicts = [line["verdict"] for line in lines("labels", lender)]
-    assert [match[2] for match in checkpoint()["kept"][kept]] == verdicts and len(verdicts) == count
+    assert verdicts_learned() == verdicts and len(verdicts) == count
+
+
+def test_answers_that_a_full_store_had_dropped_come_back():
+    unpack("pbrl")
+    old = checkpoint("pbrl")
+    dropped = old["learner"]["store"][:5]
+    del old["learner"]["store"][:5]
+    torch.save(old, "pbrl/checkpoint.pt")
+    resume(pbrl, run="pbrl")
+    answers = checkpoint("pbrl")["kept"]["answers"]
+    assert [answers[n][:3] for n in range(1, 6)] == [match[:3] for match in dropped] and len(answers) == 40
+
+
+@pytest.mark.parametrize("name, kept, count", [("errl_budget", "answers", 24), ("pbrl", "store", 44)])
+def test_format_2_resumes_with_its_networks_and_every_answer(name, kept, count):
+    files, old = unpack(name, 2), checkpoint(name)
+    resume(SCRIPTS[name], run=name)
+    new = checkpoint(name)
+    assert all(same(new[part], old[part]) for part in old.keys() - {"kept", "format_version"})
+    assert same(list(new["kept"]["answers"].values()), old["kept"][kept]) and len(old["kept"][kept]) == count
+    resume(SCRIPTS[name], "--total-timesteps", "3072", "--label-budget", "24", run=name)
+    assert (
+        metrics(name)[-1]["losses/approx_kl"] > 0 and contents(name)["checkpoint.format2.pt"] == files["checkpoint.pt"]
+    )
+    assert len(verdicts_learned(name)) == count - 24 + len(lines("labels", name)) + 4 * (name == "pbrl")
+
+
+def test_an_old_run_lends_what_it_had_borrowed_too_even_from_a_folder_that_moved():
+    unpack("errl_budget", 2), unpack("pbrl", 2)
+    errl.train(errl.Args(env_id="Breakout-v5", run_dir="run", num_envs=1, total_timesteps=1, labels_from=["pbrl"]))
+    assert len(verdicts_learned()) == 20 + 24
