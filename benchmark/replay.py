@@ -22,9 +22,9 @@ def later_game(env_id: str, steps: int, **settings: object) -> tuple[Game, np.nd
     errl = load_script(SCRIPTS["errl"])
     rng = np.random.default_rng(0)
     envs = errl.Atari(errl.Args(env_id=env_id, num_envs=1, num_threads=1, **settings), rng)
-    for _ in range(2):
-        envs.step(rng.integers(envs.num_actions, size=1))
-        envs.frames[:] = envs.reset(envs.ids)
+    for number in range(3):
+        if number:
+            envs.frames[:] = envs.reset(envs.ids)
         frames = [envs.frames[0, -1].copy()]
         ended = False
         while len(frames) <= steps and not ended:

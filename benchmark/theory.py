@@ -1,7 +1,8 @@
 """The tables and the figure of docs/theory.md, written to benchmark/results.
 
 python -m benchmark.theory table    regret, stuck runs and coverage on ring, menu and doors
-python -m benchmark.theory hard     the worst regret on the hard families, by rounds and dimension
+python -m benchmark.theory safety   how often the default keeps the best policy, on instances that it was not tuned on
+python -m benchmark.theory hard     the worst regret on the hard family at the theory's radii, by rounds and dimension
 python -m benchmark.theory figure   draw what `hard` stored
 """
 
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 import preference_ucb_theory as theory
 
 RESULTS = Path(__file__).parent / "results"
-FAMILIES = [("hard", 1.0), ("hard", 0.15), ("hard-transition", 0.15)]  # and the scale of the radii
+FAMILIES = [("hard", 1.0)]  # and the scale of the radii
 ROUNDS = 16_000
 
 
@@ -30,15 +31,30 @@ def save(name: str, rows: Iterable[dict[str, Any]]) -> None:
         writer.writerows(rounded)
 
 
+def row(settings: dict[str, Any]) -> dict[str, Any]:
+    args = theory.checked(theory.Args(**settings))
+    summary, _ = theory.report(args, theory.load_instance(args))
+    named = {name: getattr(args, name) for name in ("instance", "algorithm", "link", "scale", "num_seeds")}
+    return named | settings | {name: x for name, x in summary.items() if not name.endswith("_policy")}
+
+
 def table_rows() -> Iterator[dict[str, Any]]:
     relatives = [{"algorithm": name} for name in ("pbop", "pbop-plus", "once", "reduction", "finite")]
     learners: list[dict[str, Any]] = [*relatives, {"link": "logistic"}]
     settings = learners + [{"algorithm": name} for name in theory.BASELINES]
-    settings += [learner | {"scale": 1.0, "num_seeds": 200} for learner in learners]
+    settings += [{"scale": 1.0}]
     for instance, setting in itertools.product(("ring", "menu", "doors"), settings):
-        args = theory.checked(theory.Args(instance, **setting))
-        summary, _ = theory.report(args, theory.load_instance(args))
-        yield {name: getattr(args, name) for name in ("instance", "algorithm", "link", "scale", "num_seeds")} | summary
+        yield row({"instance": instance} | setting)
+
+
+def safety_rows() -> Iterator[dict[str, Any]]:
+    for family, size in itertools.product(("hard", "hard-transition", "random"), range(2, 6)):
+        yield row({"instance": family, "dimension": size})
+    for number, (states, actions, horizon) in enumerate(2 * [(1, 2, 1), (1, 5, 1), (2, 2, 2), (2, 3, 2), (4, 2, 2)], 2):
+        yield row(dict(instance="random", states=states, actions=actions, horizon=horizon, instance_seed=number))
+    for algorithm in "pbop-plus", "once", "reduction", "finite":
+        yield row({"instance": "hard", "algorithm": algorithm})
+    yield row({"instance": "hard", "link": "logistic"})
 
 
 def hard_rows() -> Iterator[dict[str, Any]]:
@@ -55,6 +71,10 @@ def hard_rows() -> Iterator[dict[str, Any]]:
 
 def table() -> None:
     save("theory.csv", table_rows())
+
+
+def safety() -> None:
+    save("theory_safety.csv", safety_rows())
 
 
 def hard() -> None:
@@ -90,4 +110,4 @@ def figure() -> None:
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"table": table, "hard": hard, "figure": figure})
+    tyro.extras.subcommand_cli_from_dict({"table": table, "safety": safety, "hard": hard, "figure": figure})

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import av
 import pytest
-from toy import lines
+from toy import judge_file, lines
 
 import errl_ppo_atari as errl
 from benchmark import launch, report
@@ -39,7 +39,8 @@ def fork(path="deeper.py"):
 @pytest.mark.slow
 def test_a_fork_is_launched_reported_evaluated_and_filmed_with_no_further_flag():
     fork()
-    flags = "--num-envs 16 --max-episode-steps 32 --label-budget 5 --extra-width 16"
+    judge_file("1")
+    flags = "--num-envs 16 --max-episode-steps 32 --label-budget 5 --judge judge.py:judge --extra-width 16"
     words = ["--commands", f"python deeper.py {flags}", "--seeds", "1", "--total-timesteps", "1024"]
     subprocess.run([sys.executable, launch.__file__, *words], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
     (run,) = Path("runs/sweeps").glob("Pong*")
@@ -49,7 +50,7 @@ def test_a_fork_is_launched_reported_evaluated_and_filmed_with_no_further_flag()
     evaluate.main(run, games=2, max_episode_steps=10)
     watch.main(run, game=1, out=Path("game.mp4"))
     report.main([run], Path("out"), fresh=True)
-    name = "deeper max-episode-steps=32 num-envs=16 label-budget=5 extra-width=16, 0.001024M"
+    name = "deeper max-episode-steps=32 num-envs=16 judge=judge.py:judge label-budget=5 extra-width=16, 0.001024M"
     assert f"| {name} | 0.0 | 10 |" in Path("out.md").read_text()
     assert len(list(av.open("game.mp4").decode())) == 33 and lines("games", run)[0]["num_actions"] == 18
     opened = open_run(run)

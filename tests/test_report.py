@@ -117,13 +117,13 @@ def test_the_wandb_report_has_each_games_panels_over_exactly_the_runs_averaged()
 def test_publishing_sends_the_report_to_the_project(monkeypatch, capsys):
     sent = []
 
-    def execute(_, variable_values=None, **__):
-        sent.append(variable_values)
-        return {"upsertView": {"view": {"id": "abc", "spec": variable_values["spec"]}}}
+    def execute(_, variables):
+        sent.append(variables)
+        return {"upsertView": {"view": {"id": "abc", "spec": variables["spec"]}}}
 
     run(1, 1), run(3, 2)
     api = Mock(default_entity="team", **{"projects.return_value": []})
-    api.client = Mock(execute=execute, app_url="https://wandb.invalid/")
+    api._service_api = Mock(execute_graphql=execute, app_url="https://wandb.invalid/")
     monkeypatch.setattr("wandb.Api", lambda *_, **__: api)
     rows(track=True, wandb_entity="team", wandb_project_name="project")
     assert (sent[-1]["entityName"], sent[-1]["projectName"]) == ("team", "project")

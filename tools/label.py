@@ -205,7 +205,7 @@ class Desk:
                 "env_id": args.env_id,
                 "agent": AGENTS.get(args.env_id, "the first player"),
                 "question": asked.read_text("utf-8-sig", "replace").strip() if asked.exists() else "",
-                "folder": str(run.dir),
+                "folder": str(run.dir.resolve()),
                 "resume": ending.resume_command(run),
                 "step": run.step,
                 "total": args.total_timesteps,

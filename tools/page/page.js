@@ -58,6 +58,7 @@ function drawControls() {
 }
 
 function drawStatus() {
+  if (view() === "ended" && !notice.fault) notice = { text: "" };
   setText("#status", [notice.text, status()].filter(Boolean).join(" ") || "Watch, then answer.");
   $("#status").className = notice.fault || !connected || state.ending?.kind === "failed" ? "fault" : "";
 }
@@ -136,7 +137,6 @@ function draw() {
 }
 
 function receive(newer) {
-  if (!connected) notice = notice.fault ? notice : { text: "" };
   if (!connected || newer.version >= state.version) state = newer;
   connected = true;
   draw();
