@@ -38,7 +38,7 @@ def digest(path: Path) -> str:
 def load_script(path: Path) -> Any:
     """Once for each version of it, and under a name of its own, since a fork may keep its parent's."""
     with as_run_error(f"cannot load {path}"):
-        name = f"script_{digest(path)}"
+        name = f"script_{digest(path)}_{abs(hash(path.resolve()))}"
         if name not in sys.modules:
             spec: Any = importlib.util.spec_from_file_location(name, path)
             sys.modules[name] = importlib.util.module_from_spec(spec)

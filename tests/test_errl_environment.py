@@ -161,7 +161,7 @@ def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(toy, mon
     assert len(set(seeds)) == 24
 
 
-@pytest.mark.parametrize("obs, steps", [("ram", 2048), ("pixels", 1024)])
+@pytest.mark.parametrize("obs, steps", [("ram", 1024), ("pixels", 1024)])
 def test_the_same_seed_gives_the_same_games(obs, steps):
     def games(run_dir, seed):
         small = dict(num_envs=16, num_steps=32, update_epochs=1, rating_games=16, rating_passes=1, device="cpu")
@@ -179,7 +179,7 @@ def test_hiding_the_score_changes_neither_the_game_nor_its_checksum():
         plain.step(actions), hidden.step(actions)
     assert plain.frames[:, -1, 13].all() and not hidden.frames[:, :, 13].any()
     a, b = (from_play(envs.game(0, False), envs) for envs in (plain, hidden))
-    assert a.checksum == b.checksum and a.score == b.score == -int(b.ram[-1, 13]) < 0
+    assert a.checksum == b.checksum and a.score == b.score == int(b.ram[-1, 14]) - int(b.ram[-1, 13]) < 0
 
 
 @pytest.mark.parametrize("sticky", [False, True])

@@ -20,7 +20,7 @@ def standing_still(env_id, seed, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env_id, sticky", [("IceHockey-v5", False), ("KungFuMaster-v5", True)])
+@pytest.mark.parametrize("env_id, sticky", [("IceHockey-v5", False), ("TimePilot-v5", True)])
 def test_a_game_whose_start_depends_on_earlier_play_gives_the_frames_that_the_learner_saw(env_id, sticky):
     game, seen = later_game(env_id, 60, obs="pixels", sticky_actions=sticky)
     replayer = Replayer(errl, errl.Args(env_id=env_id, obs="pixels"))

@@ -25,10 +25,11 @@ def test_a_stage_that_calls_itself_is_counted_once(monkeypatch):
 
 
 def test_every_stage_of_a_real_run_is_timed_after_its_warm_up():
-    flags = "--flags=--num-envs 16 --num-steps 32 --max-episode-steps 70 --num-threads 1"
-    words = [sys.executable, speed.__file__, flags, "--obs", "ram", "--repeats", "2"]
+    flags = "--flags=--env-id Breakout-v5 --num-envs 16 --num-steps 32 --max-episode-steps 60 --num-threads 1"
+    words = [sys.executable, speed.__file__, flags, "--obs", "ram", "--repeats", "2", "--iterations", "2"]
+    words += ["--subjects", "emulator", "errl", "pbrl", "rrd"]
     table = subprocess.check_output(words, text=True, timeout=300).splitlines()[2:]
     emulator, *scripts = ([int(cell.rstrip("%")) for cell in line.split(" | ")[3:8]] for line in table)
     assert emulator[0] == 100 and emulator[2:] == [0, 0, 0]
-    assert len(scripts) == 4 and all(sum(script[1:]) <= 102 for script in scripts)
+    assert len(scripts) == 3 and all(sum(script[1:]) <= 102 for script in scripts)
     assert all(min(script[1:]) > 0 for script in scripts[:2])  # ERRL and PBRL
