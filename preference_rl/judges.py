@@ -1,6 +1,8 @@
 """A judge of the user's own: a function, or one in a file. Nothing that it does reaches the run but its verdicts."""
 
 import copy
+import dataclasses
+import functools
 import hashlib
 import inspect
 import numbers
@@ -27,6 +29,24 @@ def file_hash(path: Path, function: str) -> str:
     return f"{hashlib.sha256(path.read_bytes()).hexdigest()}:{function}"
 
 
+def fingerprint(x: Any, depth: int = 4) -> Any:
+    """A function's source, and the numbers and functions bound into it, so that reports keep unlike judges apart."""
+    if isinstance(x, numbers.Number | str | None):
+        return x
+    kind = x if inspect.isroutine(x) else type(x)
+    source = kind.__qualname__
+    with suppress(OSError, TypeError):  # built in, or typed at a prompt
+        source = inspect.getsource(kind)
+    bound: list = list(x) if isinstance(x, tuple) else []
+    if isinstance(x, functools.partial):
+        bound = [x.func, *x.args, *x.keywords.items()]
+    elif inspect.isfunction(x):
+        bound = [x.__defaults__, *inspect.getclosurevars(x).nonlocals.values()]
+    elif dataclasses.is_dataclass(x):
+        bound = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
+    return source, [fingerprint(part, depth - 1) for part in bound if depth]
+
+
 class Judge:
     """Turns a judge's faults, and any nonsense that it returns, into a RunError that says where."""
 
@@ -46,11 +66,8 @@ class Judge:
     def given(self, args: Any, function: Any) -> Any:
         kind = function if inspect.isroutine(function) else type(function)
         self.file = inspect.getfile(kind) if inspect.isfunction(kind) else ""
-        source = kind.__qualname__
-        with suppress(OSError, TypeError):  # typed at a prompt
-            source = inspect.getsource(kind)
         args.judge = FUNCTION + kind.__name__
-        args.judge_hash = hashlib.sha256(source.encode()).hexdigest()
+        args.judge_hash = hashlib.sha256(repr(fingerprint(function)).encode()).hexdigest()
         return function
 
     def loaded(self, args: Any) -> Any:

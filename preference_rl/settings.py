@@ -81,20 +81,33 @@ def check_game(script: Any, args: Any) -> None:
 
 
 def memory_needed(args: Any) -> dict[str, float]:
-    """In bytes, beyond the libraries, by the flags that decide it. A game is counted as 5,000 steps at most."""
-    frame = 84 * 84 if args.obs == "pixels" else 128
+    """In bytes, beyond the libraries, by the flags that decide it. A game is taken to last 5,000 steps at most."""
+    pixels = args.obs == "pixels"
+    frame = 84 * 84 if pixels else 128
     stack = frame * args.stacked_frames
     batch = args.num_envs * args.num_steps
-    activations = 12 * stack + (250_000 if args.obs == "pixels" else 8000)
+    game = min(args.max_episode_steps, 5000)
+    activations = 12 * stack + (250_000 if pixels else 8000)  # for each step of a gradient
     needs = {
         "--num-envs x --num-steps": batch * (5 + 2 * args.overlap) * stack + batch / args.num_minibatches * activations,
-        "--num-envs": args.num_envs * (1e6 + 300 * min(args.max_episode_steps, 5000)),
+        "--num-envs x --max-episode-steps": args.num_envs * (1e6 + 140 * args.max_episode_steps + 300 * game),
     }
-    if getattr(args, "segment_length", 0):
-        needs["--num-envs x --num-steps / --segment-length"] = 25 * (batch / args.segment_length) ** 2  # the pairs
-    elif hasattr(args, "kept_steps"):
-        games = args.num_envs * min(args.kept_steps, args.max_episode_steps)
-        needs["--num-envs x --kept-steps"] = 2 * frame * games
+    if getattr(args, "rating", "") == "game":
+        needs["--rating-games"] = args.rating_games * game * 1500 * args.stacked_frames
+    if hasattr(args, "kept_steps"):  # a reward model
+        clip = getattr(args, "segment_length", 0)
+        segment = clip or min(args.kept_steps, game)
+        per_step = 24 * frame + getattr(args, "ensemble_size", 1) * (120_000 if pixels else 3000)
+        if hasattr(args, "reward_batch"):
+            needs["--reward-batch x --ensemble-size"] = (args.reward_batch + 2 * segment) * per_step
+        else:
+            needs["--reward-games x --kept-steps"] = getattr(args, "reward_games", 1) * segment * per_step
+        if clip:
+            needs["--num-envs x --num-steps / --segment-length"] = 25 * (batch / clip) ** 2  # the pairs of clips
+        else:
+            needs["--num-envs x --kept-steps"] = (
+                2 * frame * args.num_envs * min(args.kept_steps, args.max_episode_steps)
+            )
     return needs
 
 

@@ -25,6 +25,8 @@ import errl_ppo_atari as errl
         ("--env-id Ant-v5", "only Atari is supported"),
         ("--env-id CartPole-v1", "only Atari is supported"),
         ("--num-envs 10000 --num-steps 10000 --stacked-frames 16", "GiB of memory"),
+        ("--num-envs 10000 --max-episode-steps 1000000", "lower --num-envs x --max-episode-steps"),
+        ("--rating game --rating-games 100000", "lower --rating-games"),
         ("--env-id Qbert-v5 --hide-score", "only in Pong-v5"),
         ("--eta 0", "--eta must be"),
         ("--eta -1", "--eta must be"),

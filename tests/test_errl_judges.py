@@ -1,6 +1,7 @@
 """Each judge against the rules in the paper's Appendices B and C, and a user's own judge."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -169,6 +170,18 @@ def test_a_function_that_reads_ram_teaches_and_a_resume_must_name_a_judge(toy, s
     assert recent("score") < -4
     with pytest.raises(script.RunError, match="judge was the function misses: pass it to train"):
         resume(script, "--total-timesteps", "9000")
+
+
+def test_functions_that_differ_in_what_is_bound_into_them_are_different_judges():
+    def digest(judge):
+        errl.load_judge(args := errl.Args(), judge)
+        return args.judge_hash
+
+    def scaled(sign):
+        return by(lambda game: sign * game.score)
+
+    judges = scaled(1), scaled(1), scaled(-1), partial(more, b=1), partial(more, b=2)
+    assert [digest(judge) for judge in judges].count(digest(scaled(1))) == 2 and len(set(map(digest, judges))) == 4
 
 
 class Slow:
