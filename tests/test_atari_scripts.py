@@ -43,6 +43,7 @@ def test_pbrl_s_defaults_follow_what_it_asks_about_and_a_flag_beats_them(flags, 
     assert (args.sparsity, args.kept_steps) == (sparsity, kept_steps)
 
 
+@pytest.mark.slow
 @every_variant
 def test_the_same_seed_gives_the_same(toy, script, changes):
     for run_dir, seed in ("a", 1), ("b", 1), ("c", 2):
@@ -51,6 +52,7 @@ def test_the_same_seed_gives_the_same(toy, script, changes):
     assert same(a, b) and not same(a, c)
 
 
+@pytest.mark.slow
 @every_variant
 def test_it_trains_from_pixels_on_games_longer_than_a_rollout(use_game, script, changes):
     use_game(PixelToyPool)
@@ -111,6 +113,7 @@ def test_errl_and_pbrl_share_their_settings_games_ppo_and_run_folder_word_for_wo
     assert inspect.getsource(errl.RunArgs) == inspect.getsource(pbrl.RunArgs) and errl.PIXELS == pbrl.PIXELS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script, changes", [(errl, {}), (errl, {"rating": "game"}), *VARIANTS.values()])
 def test_a_resume_restores_the_learner_and_carries_on(toy, script, changes):
     script.train(toy(script, **changes))
@@ -129,6 +132,7 @@ def test_a_run_too_short_for_a_game_to_finish_ends_and_says_what_it_lacked(toy, 
     assert episodes() == [] and warned == (script is not ppo or bool(changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script, other", [(errl, pbrl), (pbrl, errl)], ids=["errl", "pbrl"])
 def test_copied_alone_it_trains_and_resumes_and_names_what_needs_the_package(script, other):
     def alone(flags):

@@ -39,6 +39,7 @@ def test_ircr_worked_and_safe_when_every_game_scores_the_same():
     assert rrd.ircr_loss(T([0.5, 0.5]), -21, -21, -21).item() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script, changes",
     [

@@ -78,6 +78,7 @@ def test_what_cannot_fit_under_a_memory_cap_is_refused_at_once_with_its_size():
     assert re.search(r"need about 3\d\.\d GiB .* may have [0-7]\.\d: lower --num-envs x --num-steps", result.stderr)
 
 
+@pytest.mark.slow
 def test_the_cores_are_those_that_the_process_may_use():
     program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import errl_ppo_atari as e; "
     program += "print(e.make_pool(e.Args(), [1, 2]).config['num_threads'])"
@@ -122,12 +123,14 @@ def tracked(**variables):
     return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_track_with_no_login_and_no_terminal():
     result = tracked()
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2 and "wandb login" in line and not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_track_offline_records_every_metric():
     assert tracked(WANDB_MODE="offline").returncode == 0
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")

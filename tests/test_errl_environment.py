@@ -50,6 +50,7 @@ def gymnasium_at(env_id, ram):
     raise AssertionError("ale-py has no such start")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sticky", [False, True])
 @pytest.mark.parametrize("env_id", ["Pong-v5", "Breakout-v5"])
 def test_a_whole_game_matches_ale_py(env_id, sticky):
@@ -70,6 +71,7 @@ def test_a_whole_game_matches_ale_py(env_id, sticky):
     assert game.rewards.tolist() == rewards and game.score == sum(rewards) != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sticky", [False, True])
 def test_every_game_replays_from_its_record(sticky):
     envs = start(max_episode_steps=120, sticky_actions=sticky)
@@ -118,6 +120,7 @@ def test_stretches_share_out_a_rollout_and_match_their_games(toy):
             assert s.over == (s.game.length == 12) and (s.rows % 16 == s.env).all()
 
 
+@pytest.mark.slow
 def test_sudden_death_ends_a_game_five_points_behind():
     games = finished(rollout_of(start(judge="sudden-death"), 700))
     assert len(games) >= 3
@@ -142,6 +145,7 @@ def test_hide_score_leaves_no_ram_that_depends_on_the_score(env_id):
     assert (seen[0]["ram"] != seen[1]["ram"]).any() and (hidden[0] == hidden[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", SCORE_AT)
 def test_hide_score_blanks_the_digits_and_nothing_else(env_id):
     shown, hidden = (rollout_of(start(env_id=env_id, obs="pixels", num_envs=1, hide_score=hide), 1) for hide in (0, 1))
@@ -161,6 +165,7 @@ def test_seeds_1_and_2_share_no_environment_and_a_resume_plays_new_ones(toy, mon
     assert len(set(seeds)) == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obs, steps", [("ram", 1024), ("pixels", 1024)])
 def test_the_same_seed_gives_the_same_games(obs, steps):
     def games(run_dir, seed):
@@ -182,6 +187,7 @@ def test_hiding_the_score_changes_neither_the_game_nor_its_checksum():
     assert a.checksum == b.checksum and a.score == b.score == int(b.ram[-1, 14]) - int(b.ram[-1, 13]) < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sticky", [False, True])
 def test_from_pixels_a_games_last_screen_is_its_last_frame(sticky):
     """Some of these games end in the first two frames of a step, where EnvPool repeats the step before."""

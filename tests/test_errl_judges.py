@@ -140,6 +140,7 @@ def test_a_judges_numpy_metrics_are_logged_a_nan_is_left_out_and_an_array_is_nam
         errl.train(toy(run_dir="other"), judge)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script, budget", [(errl, None), (errl, 60), (pbrl, 60)])
 def test_nothing_that_a_judge_does_to_its_games_or_settings_reaches_the_run(toy, script, budget):
     plain = by(lambda game: game.score)
@@ -160,6 +161,7 @@ def test_nothing_that_a_judge_does_to_its_games_or_settings_reaches_the_run(toy,
     assert budget is None or lines("games", "plain") == lines("games", "vandal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [errl, pbrl])
 def test_a_function_that_reads_ram_teaches_and_a_resume_must_name_a_judge(toy, script):
     def misses(a, b):
@@ -213,6 +215,7 @@ def test_a_slow_judge_takes_whole_rounds_in_any_order_and_never_sees_a_pair_twic
     assert verdicts_learned() == [more(score[x["a"]], score[x["b"]]) for x in lines("labels")]
 
 
+@pytest.mark.slow
 def test_with_large_rounds_earlier_games_still_never_meet_twice(toy):
     errl.train(toy(label_budget=2400, round_size=120, total_timesteps=10_240, update_epochs=1, rating_passes=1))
     assert len({frozenset([x["a"], x["b"]]) for x in lines("labels")}) == len(lines("labels")) > 2000

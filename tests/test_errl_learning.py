@@ -9,6 +9,7 @@ from toy import LivesPool, ToyPool, checkpoint, episodes, judge_file, metrics, p
 import errl_ppo_atari as errl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
 def test_a_taste_for_length_reaches_the_actor(toy, use_game, sign, low, high):
     use_game(ToyPool, quitting=True)
@@ -16,6 +17,7 @@ def test_a_taste_for_length_reaches_the_actor(toy, use_game, sign, low, high):
     assert low <= recent("length") <= high  # random play lasts 30 steps
 
 
+@pytest.mark.slow
 def test_a_taste_for_an_action_that_leaves_no_trace_reaches_the_actor(toy, use_game):
     class Blank(ToyPool):
         def show(self, ids):
@@ -39,11 +41,13 @@ def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, use_game):
     assert not same(a["agent"], c["agent"])
 
 
+@pytest.mark.slow
 def test_held_out_accuracy_is_chance_for_a_judge_who_tosses_a_coin(toy):
     errl.train(toy(judge=prefers("lambda g: hash((g.env_seed, g.resets)) % 1009"), total_timesteps=15_000))
     assert 0.4 < np.mean([line["elo/held_out_accuracy"] for line in metrics()[5:]]) < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_it_learns_what_the_judge_likes_and_says_so_and_the_opposite_when_reversed(toy, capsys, sign):
     errl.train(toy(judge=prefers(f"lambda g: {sign} * g.score"), total_timesteps=16_000))
@@ -55,6 +59,7 @@ def test_it_learns_what_the_judge_likes_and_says_so_and_the_opposite_when_revers
     assert learned in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_papers_critic_learns_too(toy, sign):
     judge = prefers(f"lambda g: {sign} * g.score")
@@ -62,6 +67,7 @@ def test_the_papers_critic_learns_too(toy, sign):
     assert sign * recent("score") > 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_moment", [True, False])
 def test_a_lost_life_is_rated_as_bad_though_every_game_loses_three(toy, use_game, monkeypatch, same_moment):
     use_game(LivesPool)
@@ -77,6 +83,7 @@ def test_a_lost_life_is_rated_as_bad_though_every_game_loses_three(toy, use_game
         assert lost.abs() < 0.05 * critic.stakes.abs().max()
 
 
+@pytest.mark.slow
 def test_a_taste_for_a_place_is_learned(toy, use_game):
     class Walk(ToyPool):
         """Actions 0 and 1 move byte 0 by 16 either way. The score counts the steps spent from 64 to 127."""

@@ -39,6 +39,7 @@ def test_the_files_and_their_columns(toy):
     assert Path("run/script.py").read_bytes() == Path(errl.__file__).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop, code", [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_carries_on_with_no_row_repeated(stop, code):
     shutil.copy(errl.__file__, "alone.py")
@@ -91,6 +92,7 @@ def test_a_run_is_never_overwritten(toy, flags, cause):
     assert contents() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [lambda data: b"", lambda data: data[:-999], lambda data: data[:60_000] + bytes(64) + data[60_064:], None],
@@ -121,6 +123,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_names_the_file(toy):
     assert [line["global_step"] for line in metrics()] == list(range(512, 5121, 512))
 
 
+@pytest.mark.slow
 def test_without_a_budget_the_checkpoint_stops_growing_and_a_round_asks_48_questions(toy):
     errl.train(toy(total_timesteps=6144))
     size, first = os.path.getsize("run/checkpoint.pt"), checkpoint()["kept"]["free"][:192]

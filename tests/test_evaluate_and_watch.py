@@ -18,6 +18,7 @@ from preference_rl.runs import fresh_games
 from tools import evaluate, watch
 
 
+@pytest.mark.slow
 def test_an_untrained_checkpoint_loses_pong_in_a_new_process():
     errl.train(errl.Args(run_dir="a run", num_envs=1, num_steps=1, total_timesteps=1))
     said = subprocess.run([sys.executable, evaluate.__file__, "a run", "--games", "4"], capture_output=True, text=True)
@@ -42,6 +43,7 @@ def test_long_games_are_not_left_out(toy, use_game):
     assert sorted((game.env_seed, game.resets) for game in games) == sorted((seed, 1) for seed in envs.seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script, changes",
     [(errl, {}), (pbrl, {}), (rrd, {})],
@@ -62,6 +64,7 @@ def test_the_plot_rises_with_each_hit_and_falls_with_each_miss(toy, script, chan
     assert np.corrcoef(changes, rewards)[0, 1] > 0.6
 
 
+@pytest.mark.slow
 def test_videos_of_a_stored_game_and_of_a_new_one():
     small = dict(env_id="Breakout-v5", num_envs=16, num_steps=40, max_episode_steps=40, total_timesteps=640)
     Path("judge.py").write_text("judge = lambda a, b: 1")

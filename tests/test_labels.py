@@ -47,6 +47,7 @@ def spy():
     return lambda: Path("asked").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_errl_asks_in_rounds_on_schedule_and_a_resume_may_raise_the_budget(toy, spy):
     errl.train(toy(judge="spy.py:judge", label_budget=110, round_size=15, total_timesteps=10_240))
     # After iteration i, 11 + 11 i questions are due; a round has at least 15, so some iterations have none.
@@ -64,6 +65,7 @@ def test_a_budget_given_on_a_resume_starts_from_nothing(toy):
     assert len(lines("labels")) == 7 and metrics()[-1]["elo/questions"] == 2 * 48 + 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_errl_learns_from_40_answers(toy, sign):
     judge = prefers(f"lambda g: {sign} * g.score")
@@ -87,6 +89,7 @@ def test_errl_stops_when_the_budget_has_gone_on_no_opinion(toy, verdict):
     assert [line["verdict"] for line in lines("labels")] == [eval(verdict)] * 20
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_resume_asks_the_pending_question_again_and_loses_no_answer(toy, spy, monkeypatch, script, killed):
@@ -114,6 +117,7 @@ def test_a_resume_asks_the_pending_question_again_and_loses_no_answer(toy, spy, 
         assert stored == [[checksum, score, actions] for checksum, score, _, actions in json.loads(shown)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obs, sticky", [("ram", False), ("pixels", True)])
 def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
     small = dict(env_id="Breakout-v5", num_envs=2, num_steps=50, max_episode_steps=120, num_threads=1, device="cpu")
@@ -143,6 +147,7 @@ def test_real_games_replay_byte_for_byte_after_two_resumes(obs, sticky):
     assert zlib.crc32(b"".join(ram)) == game.checksum
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("source", [errl, pbrl], ids=lambda script: f"from {script.Args.algorithm}")
 def test_earlier_answers_teach_any_script_with_no_question(toy, capsys, script, source):
@@ -225,6 +230,7 @@ def test_a_chain_of_runs_hands_on_every_answer_once(toy, old):
     assert verdicts_learned("both") == verdicts_learned("c") == verdicts_learned("d") == wanted and len(wanted) == 12
 
 
+@pytest.mark.slow
 @both
 def test_after_a_kill_no_pair_is_asked_again(toy, monkeypatch, script):
     stop_after(monkeypatch, script, 1)

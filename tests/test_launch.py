@@ -76,6 +76,7 @@ def test_words_arrive_intact_and_a_failure_stops_no_other_and_is_named():
     assert (start["env"]["WANDB_RUN_GROUP"], start["env"]["WANDB_TAGS"]) == ("mine", "mine,Pong-v5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["all killed", "launcher killed", "Ctrl-C"])
 def test_a_sweep_cut_halfway_finishes_with_each_run_once(how):
     Path("hold").touch()
@@ -124,6 +125,7 @@ def test_a_failed_run_fails_its_job_and_srun_is_told_the_cores(monkeypatch):
     assert re.search(r"^srun .*--cpus-per-task=5 ", launch.submit(args, job), re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_job_out_of_time_is_saved_requeued_and_resumed_by_submitits_local_executor(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     words = ["python", str(ROOT / "benchmark/baselines/ppo_atari.py"), "--num-envs", "4", "--num-steps", "64"]

@@ -39,6 +39,7 @@ def contents(name):
     return {path.name: path.read_bytes() for path in Path(name).iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 @every_run
 def test_a_resume_keeps_the_actor_the_logs_and_the_old_files_and_trains_on(name):
     script, files, old = SCRIPTS[name], unpack(name), checkpoint(name)
@@ -68,6 +69,7 @@ def test_the_old_actor_chooses_as_it_did():
     assert torch.allclose(agent(agent.inputs(frames))[0], x.log_softmax(1), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, answered", [("errl_budget", 15), ("pbrl", 29)])
 def test_every_answer_is_learned_and_the_pending_questions_are_asked_next(name, answered):
     unpack(name)
@@ -80,6 +82,7 @@ def test_every_answer_is_learned_and_the_pending_questions_are_asked_next(name, 
     assert verdicts_learned(name) == [line["verdict"] for line in labels]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, kept", [("pbrl", "store"), ("rrd", "games")])
 def test_a_reward_model_and_what_it_learned_from_carry_over(name, kept):
     unpack(name)
@@ -90,6 +93,7 @@ def test_a_reward_model_and_what_it_learned_from_carry_over(name, kept):
     assert same(new["model"], migrate.network(old["learner"]["model"])) and learned_from == old["learner"][kept]
 
 
+@pytest.mark.slow
 def test_the_old_replays_games_teach_the_new_critic_before_the_actor_meets_it():
     unpack("errl")
     old = checkpoint("errl")
@@ -109,6 +113,7 @@ def test_an_interrupted_migration_leaves_the_run_as_it_was(monkeypatch):
     assert contents("errl_budget").items() >= files.items()
 
 
+@pytest.mark.slow
 def test_an_answer_that_does_not_replay_or_whose_run_is_gone_is_named_and_blocks_nothing():
     unpack("errl_budget")
     games, config = lines("games", "errl_budget"), json.loads(Path("errl_budget/config.json").read_text())
@@ -123,6 +128,7 @@ def test_an_answer_that_does_not_replay_or_whose_run_is_gone_is_named_and_blocks
     assert len(checkpoint("errl_budget")["kept"]["answers"]) == len(usable)
 
 
+@pytest.mark.slow
 @every_run
 def test_it_evaluates_films_and_reports_with_no_file_changed(name):
     files = unpack(name)
@@ -134,6 +140,7 @@ def test_it_evaluates_films_and_reports_with_no_file_changed(name):
     assert contents(name).items() >= files.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script, lender, count", [(errl, "pbrl", 29), (pbrl, "errl_budget", 15)])
 def test_it_lends_its_answers(script, lender, count):
     unpack(lender)
@@ -143,6 +150,7 @@ def test_it_lends_its_answers(script, lender, count):
     assert verdicts_learned() == verdicts and len(verdicts) == count
 
 
+@pytest.mark.slow
 def test_answers_that_a_full_store_had_dropped_come_back():
     unpack("pbrl")
     old = checkpoint("pbrl")
@@ -154,6 +162,7 @@ def test_answers_that_a_full_store_had_dropped_come_back():
     assert [answers[n][:3] for n in range(1, 6)] == [match[:3] for match in dropped] and len(answers) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, kept, count", [("errl_budget", "answers", 24), ("pbrl", "store", 44)])
 def test_format_2_resumes_with_its_networks_and_every_answer(name, kept, count):
     files, old = unpack(name, 2), checkpoint(name)
@@ -168,6 +177,7 @@ def test_format_2_resumes_with_its_networks_and_every_answer(name, kept, count):
     assert len(verdicts_learned(name)) == count - 24 + len(lines("labels", name)) + 4 * (name == "pbrl")
 
 
+@pytest.mark.slow
 def test_an_old_run_lends_what_it_had_borrowed_too_even_from_a_folder_that_moved():
     unpack("errl_budget", 2), unpack("pbrl", 2)
     errl.train(errl.Args(env_id="Breakout-v5", run_dir="run", num_envs=1, total_timesteps=1, labels_from=["pbrl"]))

@@ -54,6 +54,7 @@ def test_a_clip_lies_in_one_game_and_the_judge_and_the_model_see_the_same_steps(
     assert starts == set(range(13 - k))
 
 
+@pytest.mark.slow
 def test_a_clip_of_a_real_game_replays_from_its_record():
     args = pbrl.Args(env_id="Breakout-v5", num_envs=2, num_threads=1)
     *_, (rollout, steps, rng) = rollouts(args, 200, 2)
@@ -92,6 +93,7 @@ def test_disagreement_asks_about_the_segment_that_splits_the_ensemble(toy, queri
     assert len(set(pairs)) == 4 and set(pairs) < {(a, b) for a in (4, 5) for b in range(a)}  # two for each new one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("segment_length", [5, 0])
 def test_the_budget_is_spent_on_schedule_and_a_resume_may_raise_it(toy, segment_length):
     pbrl.train(
@@ -105,6 +107,7 @@ def test_the_budget_is_spent_on_schedule_and_a_resume_may_raise_it(toy, segment_
     assert asked() == 150
 
 
+@pytest.mark.slow
 def test_questions_asked_after_the_last_checkpoint_still_count_and_their_answers_come_back(toy, monkeypatch):
     stop_after(monkeypatch, pbrl, 2)
     pbrl.train(toy(pbrl, judge=judge_file(COUNTING), label_budget=110, total_timesteps=6144))
@@ -135,6 +138,7 @@ def test_games_shorter_than_a_clip_get_a_warning_and_no_question(toy):
     assert metrics()[-1]["reward/questions"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("segment_length", [5, 0])
 def test_answers_past_the_room_in_memory_go_to_disk_and_teach_just_the_same(toy, segment_length):
     for run_dir, megabytes in ("roomy", 200), ("run", 0.005):

@@ -8,6 +8,7 @@ from toy import ToyPool, checkpoint, episodes, metrics, prefers, recent, same
 import pbrl_ppo_atari as pbrl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sign, changes",
     [(1, {}), (-1, {}), (1, {"segment_length": 0}), (1, {"queries": "uniform", "ensemble_size": 1})],
@@ -21,6 +22,7 @@ def test_it_learns_what_the_judge_likes(toy, sign, changes):
     assert max(line["reward/held_out_accuracy"] for line in learning) > 0.62
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign, low, high", [(1, 60, 80), (-1, 10, 15)])
 def test_a_taste_for_length_reaches_the_actor_from_whole_games(toy, use_game, sign, low, high):
     use_game(ToyPool, quitting=True)
@@ -28,6 +30,7 @@ def test_a_taste_for_length_reaches_the_actor_from_whole_games(toy, use_game, si
     assert low <= recent("length") <= high  # random play lasts 30 steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("segment_length", [5, 0])
 def test_with_the_answers_fixed_the_reward_changes_no_weight(toy, use_game, segment_length):
     judge = prefers("lambda g: (g.actions == 1).sum()")

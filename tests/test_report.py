@@ -166,6 +166,7 @@ def test_a_run_is_credited_with_what_it_really_did(toy, monkeypatch):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["episodes.csv", "config.json", "metrics.jsonl", "games.jsonl"])
 def test_a_damaged_run_is_named_by_its_file_and_stops_no_other_and_no_path_is_published(toy, name):
     judge = prefers("lambda g: g.score")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from benchmark import speed
 
 
@@ -24,6 +26,7 @@ def test_a_stage_that_calls_itself_is_counted_once(monkeypatch):
     assert turns.spent == {"rating": 10}
 
 
+@pytest.mark.slow
 def test_every_stage_of_a_real_run_is_timed_after_its_warm_up():
     flags = "--flags=--env-id Breakout-v5 --num-envs 16 --num-steps 32 --max-episode-steps 60 --num-threads 1"
     words = [sys.executable, speed.__file__, flags, "--obs", "ram", "--repeats", "2", "--iterations", "2"]

@@ -43,6 +43,7 @@ def test_overlap_plays_exactly_one_update_behind(toy):
         assert shares(next(stream))[action] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [errl, pbrl], ids=lambda script: script.Args.algorithm)
 def test_overlap_is_repeatable_and_leaves_no_thread(toy, script):
     for run_dir in "ab":
@@ -52,6 +53,7 @@ def test_overlap_is_repeatable_and_leaves_no_thread(toy, script):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPool")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_policy_samples_at_its_own_probabilities_as_they_change(toy, device):
     envs, agent = players(toy(device=device))
@@ -65,6 +67,7 @@ def test_a_compiled_policy_samples_at_its_own_probabilities_as_they_change(toy, 
         )  # a replayed random number would repeat the rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("flags", ["overlap", "compile", "overlap compile"])
 def test_errl_learns_and_resumes(toy, device, flags):

@@ -20,6 +20,7 @@ def answers(teacher, scale=1, shift=0, count=1500):
     return scores, np.array(verdicts, float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stochastic", "mistaken", "skipping", "indifferent"])
 def test_one_answer_in_ten_differs_and_the_log_counts_them(name):
     teacher = getattr(teachers, name)
@@ -36,6 +37,7 @@ def test_one_answer_in_ten_differs_and_the_log_counts_them(name):
         assert set(verdicts) == {0, 1} and (gap < 0.13 if name == "stochastic" else gap > 0.28)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stochastic", "mistaken", "skipping", "indifferent"])
 @pytest.mark.parametrize("chances", [[0.5, 0.5, 0], [0.15, 0.8, 0.05]])
 def test_on_clips_too_one_preference_in_ten_differs_and_a_draw_stays_a_draw(name, chances):

@@ -26,6 +26,7 @@ def refusal(monkeypatch, capsys, flags):
     return line
 
 
+@pytest.mark.slow
 def test_without_torch_it_writes_its_results_alone_and_tracks_offline():
     Path("alone.py").write_bytes(Path(theory.__file__).read_bytes())
     for name in "torch", "envpool":
@@ -56,6 +57,7 @@ def test_results_are_never_overwritten():
         theory.run(args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_example_file_as_editors_save_it(encoding, newline):
     Path("$my_{walk$.toml").write_text(EXAMPLE, encoding=encoding, newline=newline)
@@ -68,6 +70,7 @@ def test_the_example_file_as_editors_save_it(encoding, newline):
     assert summary["learned_policy"][0] == "home ford dry walk"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["pbop", "once", "finite"])
 @pytest.mark.parametrize("flags", [{"instance": "hard"}, {"instance": "random", "states": 1, "actions": 1}])
 def test_known_transitions_and_a_single_policy_run(algorithm, flags):

@@ -15,6 +15,7 @@ def summary(instance, **settings):
     return theory.report(args, theory.load_instance(args))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instance", INSTANCES)
 def test_pbop_has_a_small_part_of_uniform_plays_regret(instance):
     result = summary(instance, num_seeds=24)
@@ -22,6 +23,7 @@ def test_pbop_has_a_small_part_of_uniform_plays_regret(instance):
     assert result["best_kept_share"] == result["learned_best_share"] == 1 and result["stuck_share"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instance", ["hard", "hard-transition", "random"])
 def test_the_default_keeps_the_best_policy_where_small_radii_lose_it(instance):
     settings = dict(dimension=2, states=2, instance_seed=7, episodes=1000, num_seeds=100)
@@ -35,12 +37,14 @@ def test_the_default_keeps_the_better_of_two_actions():
     assert summary("two.toml", episodes=1000, num_seeds=200, scale=0.15)["best_kept_share"] < 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["pbop-plus", "once", "reduction", "finite", "logistic"])
 def test_each_relative_halves_its_own_uniform_regret(setting):
     result = summary("ring", **{"link" if setting == "logistic" else "algorithm": setting}, episodes=3000)
     assert result["mean_regret"] <= 0.5 * result["uniform_regret"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "instance, needs, spare", [("menu", "preference", "transition"), ("doors", "transition", "preference")]
 )
@@ -49,6 +53,7 @@ def test_each_bonus_is_needed_somewhere(instance, needs, spare):
     assert summary(instance, algorithm=f"no-{spare}-bonus", episodes=2000, num_seeds=40)["stuck_share"] < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["pbop", "once", "finite"])
 @pytest.mark.parametrize("instance", INSTANCES)
 def test_the_theorys_radii_cover_the_truth_and_small_ones_do_not(instance, algorithm):

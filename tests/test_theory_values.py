@@ -104,6 +104,7 @@ def test_exact_expectations_match_a_step_by_step_simulation(link):
         assert wins.mean() - 0.5 == approx(instance.gaps[policy], abs=4 * wins.std() / 20_000**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["pbop", "pbop-plus", "once", "reduction"])
 def test_the_simulated_world_teaches_the_true_model(algorithm, monkeypatch):
     args, instance = setup(algorithm=algorithm, num_seeds=40, episodes=1000)
