@@ -508,7 +508,7 @@ class Instance:
 
     def targets(self) -> NDArray:
         """For each step, every V that may be the widest: the indicator of a set of states, or of its complement."""
-        uncertain = self.phi.any(2)
+        uncertain: Any = self.phi.any(2)
         count = max(2, uncertain.sum(1).max())
         subsets = np.arange(1, 2 ** (count - 1))[:, None]
         bits = uncertain.cumsum(1) - uncertain
