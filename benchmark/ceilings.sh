@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The ceilings for Figure 2: methods that get richer feedback. Flags go on to launch.py.
 STEPS=${STEPS:-2_000_000}
-SEEDS=${SEEDS:-7}
+SEEDS=${SEEDS:-41 42 43}
 GAMES=${GAMES:-Pong-v5 SpaceInvaders-v5 BeamRider-v5 Breakout-v5}
 
 cd "$(dirname "$0")/.." || exit

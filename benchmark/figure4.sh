@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # The paper's Figure 4: Pong's five judges, of which the default is `normal`. Flags go on to launch.py.
-STEPS=${STEPS:-3_000_000}  # several differ only once the agent wins
-SEEDS=${SEEDS:-7 8 9}
+STEPS=${STEPS:-2_000_000}
+SEEDS=${SEEDS:-41 42 43}
+GAMES=${GAMES:-Pong-v5}
 
 cd "$(dirname "$0")/.." || exit
-exec python benchmark/launch.py --name figure4 --total-timesteps "$STEPS" --seeds $SEEDS --env-ids Pong-v5 --commands \
-    "python errl_ppo_atari.py" \
-    "python errl_ppo_atari.py --judge "{reward,ball-control,aggressive,sudden-death} \
+exec python benchmark/launch.py --name figure4 --total-timesteps "$STEPS" --seeds $SEEDS --env-ids $GAMES --commands \
+    "python errl_ppo_atari.py"{," --paper"}{," --judge "{reward,ball-control,aggressive,sudden-death}} \
     "$@"
