@@ -194,6 +194,12 @@ def test_the_committed_curves_open_and_are_finite():
     assert all(np.isfinite(curve.points).all() for curve in stored) and groups.methods(stored)
 
 
+def test_a_curve_that_format_1_stored_still_opens():
+    (curve,) = curves.load([ROOT / "tests/data/format1/pbrl.curve.json"])
+    assert groups.description(curve) == "pbrl label-budget=100, 5M, format 1"
+    assert curve.questions == 100 and round(curve.points[-1][2], 1) == 20.7
+
+
 def test_the_budget_figure_joins_a_methods_budgets_in_order_and_keeps_other_settings_apart():
     run(10, 1, label_budget=3000), run(20, 3, label_budget=3000)  # a run asks 1,000 questions for each unit of its seed
     run(-5, 1, label_budget=900), run(21, 9), run(3, 4, eta=0.1), run(99, 5, steps=150_000)

@@ -8,7 +8,5 @@ draw() {
     rm "$1.md"
 }
 
-draw errl_pong "^Pong-v5 errl, 2M"
-draw pbrl_pong "^Pong-v5 pbrl( hide-score)?, 5M"
-draw baselines_pong "^Pong-v5 (ppo|rrd) .*, [23]M"
-draw figure2 "v5 (pbrl segment-length=0|rrd method=least-squares|ppo reward=terminal .*), 2M"
+draw pong "^Pong-v5 errl( hide-score)?, 2M"
+draw games "^(Breakout|SpaceInvaders)-v5 errl, 2M"
