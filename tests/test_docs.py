@@ -88,7 +88,7 @@ def test_every_link_and_sweep_leads_somewhere(page):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists() and (not anchor or anchor in anchors(target)), link
-    assert all((ROOT / "benchmark" / name).exists() for name in re.findall(r"\w+\.sh\b", page.read_text()))
+    assert all(any(ROOT.glob(f"benchmark/**/{name}")) for name in re.findall(r"\w+\.sh\b", page.read_text()))
 
 
 def test_the_manual_is_short():
