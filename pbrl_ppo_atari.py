@@ -43,14 +43,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 PACKAGE = importlib.util.find_spec("preference_rl")  # the default command can do without it
-PIXELS = dict(stacked_frames=4, learning_rate=5e-4, num_minibatches=8, input_coef=0.0)  # the defaults from pixels
+PIXELS = dict(num_minibatches=8, input_coef=0.0)  # the defaults from pixels
 
 
 @dataclass(init=False)
 class RunArgs:
     env_id: str = "Pong-v5"  # any of EnvPool's Atari games
     obs: Literal["ram", "pixels"] = "ram"  # what the networks see; pixels has some defaults of its own
-    stacked_frames: int = 2  # frames that the actor sees
+    stacked_frames: int = 2  # frames that the actor sees; its CNN grows with them
     hide_score: bool = False  # blank the score in RAM and pixels
     sticky_actions: bool = False  # on each frame, repeat the last frame's action with probability 0.25
     max_episode_steps: int = 5000  # cut a game at this length
@@ -546,8 +546,8 @@ class Agent(nn.Module):  # PPO's policy and its value baseline
         self.ram = args.obs == "ram"
         self.low_precision = not self.ram and torch.cpu._is_avx512_bf16_supported()
         self.normalise = Normalise(128 * frames) if self.ram else Normalise(frames, 84, 84)
-        self.trunk = nn.Identity() if self.ram else cnn(frames, 32, 512)
-        sizes = [128 * frames, 128, 128] if self.ram else [512]
+        self.trunk = nn.Identity() if self.ram else cnn(frames, 8 * frames, 128 * frames)  # 4 frames: DQN's network
+        sizes = [128 * frames, 128, 128] if self.ram else [128 * frames]
         self.actor = mlp(*sizes, num_actions, gain=0.01, layer_norm=args.layer_norm)
         self.value = mlp(*sizes, 1, gain=1, layer_norm=args.layer_norm)
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # ERRL from the screen. Flags go on to launch.py.
-STEPS=${STEPS:-5_000_000}
+STEPS=${STEPS:-2_000_000}
 SEEDS=${SEEDS:-41}
 GAMES=${GAMES:-Pong-v5}
 

@@ -41,6 +41,7 @@ def defaults(algorithm: str, obs: str) -> dict[str, Any]:
     old = {"gae_lambda": 0.95, "rating": "state", "round_size": 25, "num_steps": 128, "ent_coef": 0.01}
     if obs == "pixels":
         old |= {"rating_states": 4, "kept_states": 32, "num_minibatches": 16, "reward_passes": 4}
+        old["learning_rate"] = 5e-4
     return retired(algorithm) | {"num_minibatches": 8, "reward_passes": 8} | old
 
 

@@ -87,7 +87,7 @@ def memory_needed(args: Any) -> dict[str, float]:
     stack = frame * args.stacked_frames
     batch = args.num_envs * args.num_steps
     game = min(args.max_episode_steps, 5000)
-    activations = 12 * stack + (250_000 if pixels else 8000)  # for each step of a gradient
+    activations = 12 * stack + (62_500 * args.stacked_frames if pixels else 8000)  # for each step of a gradient
     needs = {
         "--num-envs x --num-steps": batch * (5 + 2 * args.overlap) * stack + batch / args.num_minibatches * activations,
         "--num-envs x --max-episode-steps": args.num_envs * (1e6 + 140 * args.max_episode_steps + 300 * game),
