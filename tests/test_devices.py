@@ -40,7 +40,7 @@ def check():
     small |= dict(update_epochs=1, num_minibatches=2, learning_rate=1e-5)
     rated = dict(judge="judge.py:judge", rating_passes=1, rating_games=16)
     modelled = dict(judge="judge.py:judge", reward_passes=1, reward_batch=24, queries="uniform")
-    pixels = dict(obs="pixels", num_steps=2, max_episode_steps=2, stacked_frames=2)
+    pixels = dict(obs="pixels", num_steps=2, max_episode_steps=2)
     for number, (script, settings) in enumerate(
         [
             (errl, rated),

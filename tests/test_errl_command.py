@@ -72,7 +72,7 @@ def test_what_cannot_fit_under_a_memory_cap_is_refused_at_once_with_its_size():
     def capped():
         resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30, 8 * 2**30))
 
-    flags = "--num-envs 16 --num-steps 10000 --obs pixels".split()
+    flags = "--num-envs 32 --num-steps 10000 --obs pixels".split()
     result = subprocess.run([sys.executable, errl.__file__, *flags], preexec_fn=capped, capture_output=True, text=True)
     assert result.returncode == 2 and not os.listdir()
     assert re.search(r"need about 3\d\.\d GiB .* may have [0-7]\.\d: lower --num-envs x --num-steps", result.stderr)
@@ -149,7 +149,7 @@ def test_paper_has_the_settings_of_table_1():
 @pytest.mark.parametrize(
     "flags, settings",
     [
-        ("--obs pixels", {"obs": "pixels"}),
+        ("--obs pixels --stacked-frames 4", {"obs": "pixels", "stacked_frames": 4}),
         ("--paper --num-envs 32", {"paper": True, "num_envs": 32}),
         ("--rating game --obs pixels --learning-rate 0.001", dict(rating="game", obs="pixels", learning_rate=1e-3)),
     ],
@@ -157,6 +157,7 @@ def test_paper_has_the_settings_of_table_1():
 def test_flags_and_python_bring_the_same_defaults_and_beat_them(flags, settings):
     args = errl.checked(errl.parse_args(["--run-dir", "run", *flags.split()]))
     assert args == errl.checked(errl.Args(run_dir="run", **settings))
+    assert args.num_minibatches == 8
     assert args.stacked_frames == 4 and all(getattr(args, name) == value for name, value in settings.items())
 
 

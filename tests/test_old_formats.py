@@ -182,3 +182,12 @@ def test_an_old_run_lends_what_it_had_borrowed_too_even_from_a_folder_that_moved
     unpack("errl_budget", 2), unpack("pbrl", 2)
     errl.train(errl.Args(env_id="Breakout-v5", run_dir="run", num_envs=1, total_timesteps=1, labels_from=["pbrl"]))
     assert len(verdicts_learned()) == 20 + 24
+
+
+def test_an_old_run_from_pixels_keeps_the_full_cnn():
+    old = json.loads(unpack("errl")["config.json"])
+    old["args"]["obs"] = "pixels"
+    agents = [errl.Agent(errl.Args(**args), 6) for args in (migrate.config(old)["args"], {"obs": "pixels"})]
+    full, half = ([tuple(x.shape) for x in agent.trunk.parameters()][::2] for agent in agents)
+    assert full == [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136)]
+    assert half == [(16, 2, 8, 8), (32, 16, 4, 4), (32, 32, 3, 3), (256, 1568)]
