@@ -115,7 +115,9 @@ class Args(RunArgs):
             rating="game",
             num_envs=60,
             num_steps=128,
-            num_minibatches=8,
+            update_epochs=10,  # at the paper's learning rate, both networks need many steps
+            num_minibatches=32,
+            rating_passes=4,
             learning_rate=1e-4,
             rating_learning_rate=1e-4,
             anneal_lr=False,

@@ -157,7 +157,7 @@ def test_paper_has_the_settings_of_table_1():
 def test_flags_and_python_bring_the_same_defaults_and_beat_them(flags, settings):
     args = errl.checked(errl.parse_args(["--run-dir", "run", *flags.split()]))
     assert args == errl.checked(errl.Args(run_dir="run", **settings))
-    assert args.num_minibatches == 8
+    assert args.num_minibatches == (32 if args.paper else 8)
     assert args.stacked_frames == 4 and all(getattr(args, name) == value for name, value in settings.items())
 
 
