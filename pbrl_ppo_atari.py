@@ -97,7 +97,7 @@ class Args(RunArgs):
 
     judge: str = "auto"  # a rule, person, a teacher or file.py:function; auto is the paper's rule for the game
     total_timesteps: int = 5_000_000  # agent steps of four frames; a larger number extends a resumed run
-    segment_length: int = 25  # steps in a clip; 0 asks about whole games, which from RAM lowers the default --sparsity
+    segment_length: int = 25  # steps in a clip; 0 asks about whole games, which have some defaults of their own
     label_budget: int = 5500  # the most questions that the run may ask; a resume may change it
     labels_from: Sequence[str] = ()  # run folders whose answers to learn from as well
     queries: Literal["disagreement", "uniform"] = "disagreement"  # how pairs are chosen
@@ -113,7 +113,7 @@ class Args(RunArgs):
 
     algorithm = "pbrl"
     presets = {  # a setting that brings other defaults with it
-        ("segment_length", 0): dict(sparsity=1e-4),  # a game's sum is scaled down, so its rare events would drown
+        ("segment_length", 0): dict(sparsity=1e-4, gae_lambda=0.95),  # a game's rare events are faint, and ill timed
         ("obs", "pixels"): PIXELS | dict(reward_passes=2, reward_batch=400, kept_steps=128, sparsity=1e-3),
     }
     limits = {

@@ -41,6 +41,7 @@ every_variant = pytest.mark.parametrize("script, changes", VARIANTS.values(), id
 def test_pbrl_s_defaults_follow_what_it_asks_about_and_a_flag_beats_them(flags, sparsity, kept_steps):
     args = pbrl.parse_args(flags.split())
     assert (args.sparsity, args.kept_steps) == (sparsity, kept_steps)
+    assert args.gae_lambda == (0.8 if args.segment_length else 0.95)
 
 
 @pytest.mark.slow
