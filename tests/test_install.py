@@ -41,6 +41,11 @@ def test_every_pin_lies_in_the_packages_range_and_only_envpool_is_exact():
     assert [name for name, allowed in ranges.items() if "==" in str(allowed)] == ["envpool"]
 
 
+def test_the_readmes_first_command_installs_the_tools_that_a_finished_run_points_to():
+    name = re.search(r"-r (\S+) && .venv/bin/python errl", (ROOT / "README.md").read_text())[1]
+    assert {"-r requirements.txt", "av", "flask"} <= set(re.findall(r"^[^=\n]+", (ROOT / name).read_text(), re.M))
+
+
 @pytest.mark.slow
 def test_from_a_wheel_and_from_git_the_same_files_are_installed_and_every_command_works():
     ignored = shutil.ignore_patterns(".*", "runs", "build", "tests", "results", "*.egg-info", "__pycache__")
