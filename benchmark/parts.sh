@@ -20,3 +20,12 @@ sweep() {
 
 sweep Pong-v5 " --hide-score" "$@"
 sweep SpaceInvaders-v5 "" "$@"
+
+# The deep critic at twice the length, to set beside figure2.sh's Breakout and budgets.sh's 100 verdicts.
+deep() {
+    python benchmark/launch.py --name parts --total-timesteps $((2 * ${STEPS//_/})) --seeds $SEEDS --env-ids "$1" \
+        --commands "python errl_ppo_atari.py --rating game$2" "${@:3}"
+}
+
+deep Breakout-v5 "" "$@"
+deep Pong-v5 " --label-budget 100" "$@"
