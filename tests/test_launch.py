@@ -185,7 +185,7 @@ def test_the_sweeps_have_their_runs_and_share_those_that_are_the_same():
         folders[path.stem] = {words[-1] for words in runs}
         assert all((ROOT / words[2]).exists() for words in runs)
     sizes = dict(figure2=60, ceilings=24, atari5=20, hidden_score=12, pixels=1, sticky=1, budgets=18, tastes=12)
-    assert {name: len(runs) for name, runs in folders.items()} == sizes | dict(figure3=30, figure4=30, parts=30)
+    assert {name: len(runs) for name, runs in folders.items()} == sizes | dict(figure3=30, figure4=30, parts=36)
     assert len(folders["figure2"] & folders["figure4"] & folders["hidden_score"]) == 3
     original, fork = ((ROOT / name).read_text().splitlines() for name in ("errl_ppo_atari.py", "runs/whole_games.py"))
     assert [new.strip() for old, new in zip(original, fork, strict=True) if new != old] == ["times = np.array(lengths)"]
